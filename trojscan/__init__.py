@@ -1,0 +1,32 @@
+"""Finds trojans in zoos of image classifiers."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from trojscan.errors import TrojscanError
+
+if TYPE_CHECKING:
+    from trojscan.inversion.triggers import load_trigger
+    from trojscan.live import scan_model
+    from trojscan.pipeline import scan
+    from trojscan.stored_runs import evaluate, fit
+
+__version__ = "0.1.0"
+__all__ = ["TrojscanError", "evaluate", "fit", "load_trigger", "scan", "scan_model"]
+
+# Imported on first use: torch and pandas take seconds, and `trojscan --help` needs neither.
+_HOMES = {
+    "scan": "pipeline",
+    "scan_model": "live",
+    "load_trigger": "inversion.triggers",
+    "fit": "stored_runs",
+    "evaluate": "stored_runs",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "topology":
+        return importlib.import_module("trojscan.topology")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"trojscan.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'trojscan' has no attribute {name!r}")
