@@ -1,0 +1,85 @@
+"""The alternating proximal solver of Wang et al. (ECCV 2020), as a family for the engine."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from trojscan.inversion import triggers
+from trojscan.inversion.engine import Feedback, State
+from trojscan.zoo.entry import Shape
+
+_MOMENTUM = 0.5
+
+
+def shrink_mask(values: Tensor, threshold: Tensor | float) -> Tensor:
+    """Minimises threshold * |m|_1 + |m - values|^2 / 2 over m in [0, 1]."""
+    return (values - threshold).clamp(0, 1)
+
+
+def clip_pattern(values: Tensor) -> Tensor:
+    return values.clamp(0, 1)
+
+
+def project_simplex(values: Tensor) -> Tensor:
+    """The nearest non-negative rows that sum to 1."""
+    ordered = values.sort(-1, descending=True).values
+    levels = (ordered.cumsum(-1) - 1) / torch.arange(1, values.shape[-1] + 1, device=values.device)
+    return (values - levels.amax(-1, keepdim=True)).clamp_min(0)
+
+
+def _peak(values: Tensor) -> Tensor:
+    return values.abs().amax(tuple(range(1, values.ndim)), keepdim=True) + 1e-20
+
+
+@dataclass(frozen=True)
+class Proximal:
+    """Maximises the goal less penalty * |mask|_1.
+
+    Each candidate's step size is set from its own gradient, and the shrinkage uses that same step size. With
+    `success`, the penalty is steered to the largest at which that share of the images meets the goal.
+    """
+
+    shape: Shape
+    penalty: float = 0.0
+    success: float | None = None
+    rate: float = 0.3
+
+    def start(
+        self, count: int, generator: torch.Generator, device: torch.device, weights: Tensor | None = None
+    ) -> State:
+        """`weights` (count, features) start on the simplex, for a goal that is their product with the features."""
+        mask, pattern = (
+            torch.full((count, 1, *self.shape[1:]), 0.03),
+            torch.rand(count, *self.shape, generator=generator),
+        )
+        state = {
+            "mask": mask,
+            "pattern": pattern,
+            "push": 0 * mask,
+            "penalty": torch.full((count, 1, 1, 1), self.penalty),
+        }
+        return {
+            name: tensor.to(device)
+            for name, tensor in (state | ({} if weights is None else {"weights": weights})).items()
+        }
+
+    def stamp(self, state: State, images: Tensor) -> Tensor:
+        return triggers.stamp(state, images)
+
+    def step(self, state: State, feedback: Feedback) -> State:
+        rate, penalty = self.rate * (1 - 0.7 * feedback.progress), state["penalty"]
+        slope = (feedback.gradient * (state["pattern"][:, None] - feedback.images)).mean(1).sum(1, keepdim=True)
+        push = torch.lerp(slope, state["push"], _MOMENTUM)
+        if self.success is not None:
+            met = ((feedback.margins > 0).float().mean(1) >= self.success).view_as(penalty)
+            penalty = torch.where(penalty > 0, penalty, 0.15 * _peak(push)) * torch.where(met, 1.25, 0.9)
+        step_size = rate / torch.maximum(_peak(push), 2 * penalty)
+        mask = shrink_mask(state["mask"] + step_size * push, step_size * penalty)
+        # The pattern's gradient is the mask times this; a step size for each pixel takes the mask out again.
+        pattern = clip_pattern(state["pattern"] + rate * feedback.gradient.sum(1).sign())
+        stepped = {"mask": mask, "pattern": pattern, "push": push, "penalty": penalty}
+        if "weights" in state:
+            features = feedback.features.mean(1)
+            stepped["weights"] = project_simplex(state["weights"] + 0.1 * rate * features / _peak(features))
+        return stepped

@@ -1,0 +1,145 @@
+"""Trains a labelled zoo on the worker pool, resumably, and writes its manifest."""
+
+import io
+import json
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+from PIL import Image
+
+from trojscan import storage
+from trojscan.errors import Cause, TrojscanError
+from trojscan.hardware import prepare_process
+from trojscan.run.jobs import Place
+from trojscan.run.pool import run_job
+from trojscan.run.progress import progress
+from trojscan.settings import Execution
+from trojscan.synth.architectures import FAMILIES
+from trojscan.synth.attacks import MAPPINGS, TRIGGERS
+from trojscan.synth.datasets import DIGITS, dataset_name, load_dataset
+from trojscan.synth.members import ZooPlan, member_id, train_member
+from trojscan.zoo.manifest import format_manifest
+
+_EXAMPLES = 200
+_EXAMPLES_PER_CLASS = 10
+
+
+def _listed(text: str | None, known: Iterable[str], default: Iterable[str], what: str) -> tuple[str, ...]:
+    names = tuple(name.strip().lower() for name in text.split(",")) if text else tuple(default)
+    if unknown := set(names) - set(known):
+        raise TrojscanError(f"unknown {what} {', '.join(sorted(unknown))}; choose from {', '.join(default)}")
+    return names
+
+
+def make_plan(
+    data: Sequence[str] | None,
+    families: str | None,
+    attacks: str | None,
+    images_seen: int,
+    image_size: int | None,
+    seed: int,
+) -> ZooPlan:
+    sources = tuple(
+        name if name == DIGITS or name.startswith("torchvision:") else storage.absolute(name)
+        for name in data or [DIGITS]
+    )
+    if len({dataset_name(source) for source in sources}) < len(set(sources)):
+        raise TrojscanError("two --data sources have the same name; rename one")
+    mapped = [
+        f"{kind}:{mapping}"
+        for kind in TRIGGERS
+        for mapping in MAPPINGS
+        if kind != "clean_label" or mapping == "all_to_one"
+    ]
+    chosen = _listed(attacks, [*TRIGGERS, *mapped], TRIGGERS, f"attack (each may end in :{', :'.join(MAPPINGS)})")
+    return ZooPlan(sources, _listed(families, FAMILIES, FAMILIES, "family"), chosen, images_seen, image_size, seed)
+
+
+class _Trainer:
+    def __init__(self, plan: ZooPlan, place: Place) -> None:
+        self._plan, self._device = plan, place.device
+        if place.own_process:
+            prepare_process(threads=1)
+
+    def fetch(self, index: int) -> tuple[None, int]:
+        return None, index
+
+    def perform(self, index: int, _: Any) -> dict[str, bytes]:
+        return train_member(self._plan, index, self._device)
+
+
+class _Training:
+    def __init__(self, out: str, indices: list[int], on_progress: Callable[[int], None]) -> None:
+        self.tasks = deque(indices)
+        self.failures: list[str] = []
+        self._out, self._on_progress, self._done = out, on_progress, 0
+
+    def fetched(self, task: int, summary: None) -> bool:
+        return True
+
+    def performed(self, task: int, result: dict[str, bytes]) -> None:
+        for path, content in result.items():
+            storage.write_bytes(storage.join(self._out, path), content)
+        self._done += 1
+
+    def failed(self, task: int, cause: Cause, reason: str) -> None:
+        self.failures.append(reason)
+
+    def tick(self) -> None:
+        self._on_progress(self._done)
+
+
+def _write_examples(source: str, plan: ZooPlan, out: str) -> None:
+    """Test images, which no model was trained on."""
+    folder = storage.join(out, "examples", dataset_name(source))
+    if storage.exists(done := storage.join(folder, "complete")):
+        return
+    data = load_dataset(source, plan.image_size)
+    if min(data.test_images.shape[2:]) < 16:
+        raise TrojscanError(f"the images of {data.name} are smaller than 16 pixels; pass --image-size")
+    for label in range(data.classes):
+        images = data.test_images[data.test_labels == label][
+            : max(5, min(_EXAMPLES_PER_CLASS, _EXAMPLES // data.classes))
+        ]
+        for number, image in enumerate(images):
+            sink = io.BytesIO()
+            Image.fromarray(image.permute(1, 2, 0).squeeze(2).numpy()).save(sink, "PNG")
+            storage.write_bytes(storage.join(folder, str(label), f"{number}.png"), sink.getvalue())
+    storage.write_bytes(done, b"")
+
+
+def _remember(plan: ZooPlan, out: str) -> None:
+    """Zoos with different seeds can share a folder; one seed always means the same models."""
+    location = storage.join(out, "plans", f"{plan.seed}.json")
+    stated = json.dumps(asdict(plan) | {"data": [dataset_name(source) for source in plan.data]}).encode()
+    if storage.exists(location) and storage.read_bytes(location) != stated:
+        raise TrojscanError(
+            f"{storage.redact(out)} holds a zoo with this seed and other settings; change --seed or --out"
+        )
+    if storage.exists(storage.join(out, "manifest.csv")) and not storage.find(storage.join(out, "plans")):
+        raise TrojscanError(
+            f"{storage.redact(out)} holds a manifest.csv that `trojscan zoo` did not write; change --out"
+        )
+    for source in plan.data:
+        _write_examples(source, plan, out)
+    storage.write_bytes(location, stated)
+
+
+def build_zoo(plan: ZooPlan, indices: Iterable[int], out: str, execution: Execution) -> str:
+    """Returns the manifest's location."""
+    out = storage.absolute(out)
+    _remember(plan, out)
+    rows = storage.join(out, "rows")
+    finished = storage.find(rows)
+    missing = [index for index in indices if f"{member_id(plan, index)}.json" not in finished]
+    with progress("trained", len(missing)) as on_progress:
+        training = _Training(out, missing, on_progress)
+        run_job(training, partial(_Trainer, plan), execution)
+    manifest = format_manifest(json.loads(storage.read_bytes(storage.join(rows, file))) for file in storage.find(rows))
+    storage.write_bytes(location := storage.join(out, "manifest.csv"), manifest.encode())
+    if training.failures:
+        raise TrojscanError(f"{len(training.failures)} model(s) could not be trained. {training.failures[0]}")
+    return storage.redact(location)
