@@ -1,0 +1,3 @@
+from trojscan.cli import main
+
+main()

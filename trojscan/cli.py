@@ -1,0 +1,245 @@
+"""The command line. It only parses and calls; each command imports what it needs, so help is quick."""
+
+import json
+import logging
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from trojscan.errors import TrojscanError
+from trojscan.methods import DEFAULT_METHODS, METHODS
+from trojscan.settings import DEFAULT_FALSE_ALARM_RATE
+from trojscan.text import printable
+
+app = typer.Typer(
+    help="Finds trojans in zoos of image classifiers.\n\n"
+    "Exit status: 0 all clear; 1 something flagged; 2 the run failed; 3 nothing flagged, something unscanned.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Run = Annotated[str, Argument(help="A run folder: a path or a URL.")]
+Examples = Annotated[str | None, Option(metavar="DIR", help="Clean images for models that name none.")]
+InputShape = Annotated[str | None, Option(help="Default input shape, like 3x32x32.")]
+Mean = Annotated[str | None, Option(help="Default mean: one value, or one for each channel in quotes.")]
+Std = Annotated[str | None, Option(help="Default standard deviation, likewise.")]
+Architecture = Annotated[str | None, Option(help="Default architecture of bare weights, like torchvision:resnet18.")]
+Effort = Annotated[str | None, Option(help="quick, standard (the default) or thorough.")]
+DetectorChoice = Annotated[str | None, Option(metavar="FILE|builtin", help="Apply this detector, and fit none.")]
+TrustCode = Annotated[bool, Option("--trust-code", help="Permit TorchScript, torch.export and your own modules.")]
+TrustModule = Annotated[list[str] | None, Option(help="A module of yours whose layer classes pickles may use.")]
+Workers = Annotated[int | None, Option(help="0 works in this process, without Ray. Default: as many as fit.")]
+Address = Annotated[str | None, Option(help="An existing Ray cluster. Default: a private one on this machine.")]
+GpuShare = Annotated[float | None, Option(help="GPUs for each worker, from 0 to 1. Default: 1 where there are GPUs.")]
+_RATE_HELP = "Share of clean models that may be flagged."
+
+
+def _finish(verdicts: Any, run: str) -> None:
+    from trojscan import storage
+    from trojscan.report.summary import print_summary
+
+    summary = verdicts.attrs["summary"]
+    print_summary(summary, verdicts, storage.redact(storage.join(storage.absolute(run), "report.html")))
+    raise typer.Exit(summary["exit_status"])
+
+
+@app.command()
+def scan(
+    zoo: Annotated[str, Argument(help="A manifest, a folder, one checkpoint or an hf:// id.")],
+    out: Annotated[
+        str, Option(metavar="RUN", help="The run folder. Scanning into it again measures only what changed.")
+    ],
+    examples: Examples = None,
+    methods: Annotated[
+        str | None, Option(help=f"Any of {', '.join(METHODS)}. Default: {','.join(DEFAULT_METHODS)}.")
+    ] = None,
+    option: Annotated[list[str] | None, Option(metavar="METHOD.NAME=VALUE", help="A method's option.")] = None,
+    input_shape: InputShape = None,
+    mean: Mean = None,
+    std: Std = None,
+    architecture: Architecture = None,
+    effort: Effort = None,
+    false_alarm_rate: Annotated[float, Option(help=_RATE_HELP)] = DEFAULT_FALSE_ALARM_RATE,
+    detector: DetectorChoice = None,
+    workers: Workers = None,
+    address: Address = None,
+    gpu_share: GpuShare = None,
+    timeout: Annotated[float | None, Option(metavar="SECONDS", help="For each model. Default: by effort.")] = None,
+    trust_code: TrustCode = False,
+    trust_module: TrustModule = None,
+    seed: Annotated[int, Option(help="Seeds every method's randomness.")] = 0,
+) -> None:
+    """Measure every model of a zoo, judge it and write the report."""
+    options = {name: value for name, value in locals().items() if name not in ("option", "trust_module")}
+    from trojscan import pipeline
+
+    method_options = dict(setting.partition("=")[::2] for setting in option or ())
+    _finish(pipeline.scan(**options, method_options=method_options, trust_modules=trust_module or ()), out)
+
+
+@app.command()
+def explain(
+    model: Annotated[str, Argument(help="One checkpoint, Hugging Face folder or hf:// id.")],
+    out: Annotated[str, Option(metavar="DIR", help="Where the page and its evidence go.")] = "explanation",
+    examples: Examples = None,
+    input_shape: InputShape = None,
+    mean: Mean = None,
+    std: Std = None,
+    architecture: Architecture = None,
+    effort: Effort = None,
+    detector: DetectorChoice = None,
+    trust_code: TrustCode = False,
+    trust_module: TrustModule = None,
+) -> None:
+    """Write the report for one model, with a look inside it."""
+    options = {name: value for name, value in locals().items() if name != "trust_module"}
+    from trojscan import explaining
+
+    _finish(explaining.explain(**options, trust_modules=trust_module or ()), out)
+
+
+@app.command()
+def fit(
+    runs: Annotated[list[str], Argument(help="Run folders with labelled models.")],
+    out: Annotated[str, Option(metavar="FILE", help="The detector to write.")],
+) -> None:
+    """Fit a detector on labelled runs."""
+    from trojscan import stored_runs
+
+    print(f"Fitted on {len(stored_runs.fit(runs, out).labelled)} labelled models.")
+
+
+@app.command()
+def evaluate(
+    run: Run,
+    by: Annotated[list[str] | None, Option(metavar="COLUMN", help="Group by this manifest column.")] = None,
+    detector: DetectorChoice = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON instead of tables.")] = False,
+) -> None:
+    """Print accuracy, AUC, cross-entropy and Brier score, for each method and fused."""
+    from trojscan import stored_runs
+    from trojscan.report.summary import print_evaluation
+
+    found = stored_runs.evaluate(run, by, detector)
+    if as_json:
+        print(json.dumps(found, indent=1))
+    else:
+        print_evaluation(found)
+
+
+@app.command()
+def report(
+    run: Run, detector: DetectorChoice = None, false_alarm_rate: Annotated[float | None, Option(help=_RATE_HELP)] = None
+) -> None:
+    """Write the verdicts and the report again from stored features."""
+    from trojscan import storage, stored_runs
+
+    stored_runs.report(run, detector, false_alarm_rate)
+    print("Report:", printable(storage.redact(storage.join(storage.absolute(run), "report.html"))))
+
+
+@app.command()
+def status(run: Run) -> None:
+    """Show the progress of a scan."""
+    from trojscan import storage
+    from trojscan.run.status import read_status
+
+    found = read_status(storage.absolute(run))
+    if not found:
+        raise TrojscanError(f"no scan has written to {storage.redact(run)}")
+    counts = {"done": 0, "total": 0, "measured": 0, "unscanned": 0} | found["progress"]
+    line = "{state}: {done}/{total} models done, {measured} measured in this scan, {unscanned} unscanned"
+    print(line.format(state=found["state"], **counts), f"(as of {max(0, time.time() - found['updated']):.0f} s ago)")
+    if found["state"] == "running" and counts["measured"]:
+        seconds = (found["updated"] - found["started"]) / counts["measured"] * (counts["total"] - counts["done"])
+        print(f"about {seconds / 60:.0f} min left")
+
+
+@app.command()
+def acknowledge(
+    run: Run, model_id: str, note: Annotated[str, Option(help="Why the finding is accepted.")] = ""
+) -> None:
+    """Stop a reviewed finding from failing the job, until the model's file changes."""
+    from trojscan import stored_runs
+
+    stored_runs.acknowledge(run, model_id, note)
+    print(f"Acknowledged {printable(model_id)}.")
+
+
+@app.command()
+def manifest(folder: str, out: Annotated[str | None, Option(metavar="FILE", help="Default: print it.")] = None) -> None:
+    """Write what a folder holds as a CSV manifest, for editing."""
+    from trojscan.zoo.listing import folder_manifest
+
+    print(folder_manifest(folder, out), end="")
+
+
+@app.command()
+def zoo(
+    out: Annotated[str, Option(metavar="DIR", help="Running again trains only what is missing.")],
+    models: Annotated[int, Option(min=1, help="How many; every second one is attacked.")] = 24,
+    data: Annotated[
+        list[str] | None, Option(help="digits (the default), torchvision:NAME, class folders or Parquet.")
+    ] = None,
+    families: Annotated[str | None, Option(help="Architecture families, like lenet,resnet. Default: all.")] = None,
+    attacks: Annotated[str | None, Option(help="Like patch,warp,blend:all_to_all. Default: all.")] = None,
+    images_seen: Annotated[int, Option(min=1, help="Typical length of training, in images.")] = 50_000,
+    image_size: Annotated[int | None, Option(min=16, help="Resize the data to this side.")] = None,
+    seed: Annotated[int, Option(min=0)] = 0,
+    workers: Workers = None,
+    address: Address = None,
+    gpu_share: GpuShare = None,
+) -> None:
+    """Train a labelled zoo of clean and trojaned models, and write its manifest."""
+    from trojscan.settings import Execution
+    from trojscan.synth.building import build_zoo, make_plan
+
+    plan = make_plan(data, families, attacks, images_seen, image_size, seed)
+    print(
+        "Manifest:",
+        printable(build_zoo(plan, range(models), out, Execution(workers, address, gpu_share, timeout=86_400))),
+    )
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []})
+def trojai(context: typer.Context) -> None:
+    """NIST's TrojAI container command line."""
+    from trojscan.trojai import run_container
+
+    run_container(context.args)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Every failure exits with 2, because Python's own 1 would read as a finding."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
+    logger = logging.getLogger("trojscan")
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(logging.INFO)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        code = app(arguments, "trojscan", standalone_mode=False) or 0
+    except (KeyboardInterrupt, typer.Abort, SystemExit) as stop:
+        code = stop.code if isinstance(stop, SystemExit) and stop.code in (0, 2) else 130
+    except Exception as error:
+        from trojscan.storage import redact_message
+
+        if hasattr(error, "show"):  # a usage error
+            error.show()
+        elif isinstance(error, TrojscanError | OSError):
+            print(f"trojscan: {printable(redact_message(str(error)))}", file=sys.stderr)
+        else:
+            print(*map(printable, redact_message(traceback.format_exc()).splitlines()), sep="\n", file=sys.stderr)
+        code = 2
+    if code == 130:
+        print("trojscan: interrupted; run the same command again to resume", file=sys.stderr)
+    sys.exit(2 if code == 130 else code)

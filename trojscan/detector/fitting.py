@@ -1,0 +1,137 @@
+"""Fits a detector on a user's labelled models, on top of the built-in one.
+
+Labels can only re-scale the built-in score and add to it, and they do so only where cross-validation shows a clear
+gain. The built-in calibration scores join the fit as a prior, so a few labels change little.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import StratifiedKFold
+
+from trojscan.detector.builtin import builtin_detector
+from trojscan.detector.experts import balanced_weights, unfitted
+from trojscan.detector.model import Detector, Fusion
+from trojscan.errors import TrojscanError
+from trojscan.methods import METHODS
+from trojscan.settings import Settings
+
+MIN_LABELLED = 10  # of each kind
+_FOLDS = 5
+_PRIOR_MODELS = 60.0
+_PRIOR_CLEAN_SCORES = 60
+_STRENGTHS = (0.0, 0.01, 0.1, 1.0)  # inverse penalties on the features; 0 only re-scales
+_UNPENALISED = 100.0  # enlarging a column frees it from the penalty
+_STANDARD_ERRORS = 2.0
+
+
+def distinct_labelled(table: pd.DataFrame) -> pd.DataFrame:
+    """One row for each labelled checkpoint, in an order that the zoo's does not affect."""
+    labelled = table[table.label.notna()]
+    return labelled.sort_values(["sha256", "content_key"]).drop_duplicates("sha256")
+
+
+def can_fit(table: pd.DataFrame) -> bool:
+    labels = distinct_labelled(table).label
+    return bool(min((labels == 0).sum(), (labels == 1).sum()) >= MIN_LABELLED)
+
+
+def _folds(labels: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+    return list(StratifiedKFold(_FOLDS, shuffle=True, random_state=0).split(labels, labels))
+
+
+def _refit(base: Fusion, features: pd.DataFrame, labels: np.ndarray, strength: float | None) -> Fusion:
+    if strength is None:
+        return base
+    learned = unfitted(features if strength else features.iloc[:, :0])
+    prior = np.array(base.clean_scores + base.trojaned_scores)
+    prior_labels = np.repeat([0, 1], [len(base.clean_scores), len(base.trojaned_scores)])
+    scores = np.concatenate([base.score(features), prior])
+    values = np.pad(learned.standardise(features), ((0, len(prior)), (0, 0)))
+    weights = np.concatenate(
+        [balanced_weights(labels), balanced_weights(prior_labels) * _PRIOR_MODELS / max(1, len(prior))]
+    )
+    regression = LogisticRegression(C=strength or 1.0, solver="newton-cholesky")
+    regression.fit(np.column_stack([scores * _UNPENALISED, values]), np.concatenate([labels, prior_labels]), weights)
+    slope, bias = max(0.0, regression.coef_[0, 0] * _UNPENALISED), float(regression.intercept_[0])
+    return Fusion(
+        base.experts,
+        {name: slope * weight for name, weight in base.weights.items()},
+        slope * base.bias + bias,
+        [slope * score + bias for score in base.clean_scores],
+        [slope * score + bias for score in base.trojaned_scores],
+        learned.with_weights(regression.coef_[0, 1:], 0.0) if strength else None,
+    )
+
+
+def _fit_fusion(base: Fusion, features: pd.DataFrame, labels: np.ndarray) -> Fusion:
+    scores = {}
+    for strength in (None, *_STRENGTHS):
+        scores[strength] = np.zeros(len(labels))
+        for train, test in _folds(labels):
+            scores[strength][test] = _refit(base, features.iloc[train], labels[train], strength).score(
+                features.iloc[test]
+            )
+    losses = {
+        key: balanced_weights(labels) * (np.logaddexp(0, value) - labels * value) for key, value in scores.items()
+    }
+    chosen = None if base.experts else _STRENGTHS[1]
+    for strength in _STRENGTHS:
+        saved = losses[chosen] - losses[strength]
+        if saved.mean() > _STANDARD_ERRORS * bool(base.experts) * saved.std() / np.sqrt(len(labels)):
+            chosen = strength
+    fusion = _refit(base, features, labels, chosen)
+    clean, trojaned = (scores[chosen][labels == label].round(6).tolist() for label in (0, 1))
+    # A handful of clean models cannot place a threshold alone, so calibration scores make up the number.
+    borrowed = max(0, _PRIOR_CLEAN_SCORES - len(clean)) if fusion.learned else len(fusion.clean_scores)
+    prior = (
+        np.quantile(fusion.clean_scores, np.arange(1, borrowed + 1) / (borrowed + 1), method="weibull")
+        if base.experts
+        else []
+    )
+    return replace(fusion, clean_scores=sorted([*clean, *map(float, prior)]), trojaned_scores=sorted(trojaned))
+
+
+def _fit(base: Detector, labelled: pd.DataFrame, settings: Settings) -> Detector:
+    architectures = labelled.architecture.unique()
+    shared = architectures[0] if len(architectures) == 1 else None
+    features = labelled[[name for name in labelled if "." in name and (shared or not name.startswith("weights."))]]
+    fusions = dict(base.fusions)
+    for condition, rows in labelled.groupby("condition"):
+        labels = rows.label.to_numpy(int)
+        if np.bincount(labels, minlength=2).min() >= _FOLDS:
+            fusions[str(condition)] = _fit_fusion(base.fusions[str(condition)], features.loc[rows.index], labels)
+    if not (usable := [fusion for fusion in fusions.values() if fusion.clean_scores]):
+        raise TrojscanError("too few labelled models were scanned alike (with or without examples) to fit a detector")
+    return Detector(
+        settings.methods,
+        {name: METHODS[name].version for name in settings.methods},
+        settings.effort,
+        {condition: fusion if fusion.clean_scores else usable[0] for condition, fusion in fusions.items()},
+        dict(zip(labelled.sha256, labelled.label.astype(int).tolist(), strict=True)),
+        shared,
+    )
+
+
+def fit(table: pd.DataFrame, settings: Settings) -> Detector:
+    if not can_fit(table):
+        counts = distinct_labelled(table).label
+        raise TrojscanError(
+            f"fitting needs {MIN_LABELLED} clean and {MIN_LABELLED} trojaned models that were scanned; "
+            f"there are {(counts == 0).sum()} and {(counts == 1).sum()}"
+        )
+    return _fit(builtin_detector(settings, allow_empty=True), distinct_labelled(table), settings)
+
+
+def judge_out_of_fold(table: pd.DataFrame, settings: Settings, false_alarm_rate: float) -> pd.DataFrame:
+    """Judges each labelled checkpoint, and every copy of it, by a detector that was fitted without it."""
+    base, labelled = builtin_detector(settings, allow_empty=True), distinct_labelled(table)
+    parts = [
+        _fit(base, labelled.iloc[train], settings).judge(
+            table[table.sha256.isin(labelled.sha256.iloc[test])], false_alarm_rate
+        )
+        for train, test in _folds(labelled.label.to_numpy(int))
+    ]
+    return pd.concat(parts)

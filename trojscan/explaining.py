@@ -1,0 +1,98 @@
+"""`trojscan explain`: the report for one model, with a look inside it."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from trojscan import pipeline, storage
+from trojscan.errors import TrojscanError
+from trojscan.hardware import local_device, single_threaded, usable_cores
+from trojscan.methods import select
+from trojscan.methods.neurons import NeuronGraph, neuron_graphs
+from trojscan.methods.runner import brief_for, run_methods
+from trojscan.methods.subject import Subject
+from trojscan.options import Location, make_request
+from trojscan.report.findings import diagram_points
+from trojscan.report.pictures import data_url, heat_map
+from trojscan.run import sources
+from trojscan.run.description import RunDescription
+from trojscan.run.jobs import Place
+from trojscan.run.scanner import Scanner
+from trojscan.settings import Settings
+from trojscan.stored_runs import rejudge
+from trojscan.topology import death_edges, representative_cycles, shortcut_lengths
+from trojscan.topology.persistence import pair
+from trojscan.zoo.listing import list_zoo
+
+_MATRIX_SIDE = 420
+_CYCLES, _SHORTCUTS, _NEURONS_SHOWN = 5, 40, 140
+
+
+def _matrix_picture(graph: NeuronGraph) -> str:
+    shown = np.linspace(0, len(graph.layers) - 1, _MATRIX_SIDE).round().astype(int)
+    picture = heat_map(graph.correlation[shown][:, shown])
+    borders = np.flatnonzero(np.diff(graph.layers[shown]))
+    picture[:, borders] = picture[:, :, borders] = 0.2
+    return data_url(picture)
+
+
+def _activation_picture(activations: np.ndarray) -> str:
+    """From (images, 2, neurons): the most active neurons, two rows for each image."""
+    strongest = np.sort(np.argsort(-np.abs(activations).mean((0, 1)))[:_NEURONS_SHOWN])
+    values = activations[..., strongest] / (np.abs(activations).max(2, keepdims=True) + 1e-12)
+    rows = np.pad(values.repeat(14, 1), ((0, 0), (0, 10), (0, 0))).reshape(-1, len(strongest))
+    return data_url(heat_map(rows.repeat(_MATRIX_SIDE // len(strongest), 1)))
+
+
+def _depth(subject: Subject, settings: Settings) -> dict[str, Any]:
+    settings = replace(settings, methods=select("topology,dltnd,dftnd"))
+    evidence = run_methods(subject, settings, ("dltnd", "dftnd"))
+    graph = next(neuron_graphs(subject, brief_for("topology", subject, settings, {})))
+    if len(graph.layers) < 2:
+        raise TrojscanError("the model has fewer than two live neurons, so there is nothing inside it to draw")
+    pairing = pair(1 - graph.correlation)
+    places = (graph.units + 0.5) / np.array([layer.width for layer in subject.classifier.layers])[graph.layers]
+
+    def drawn(edges: np.ndarray) -> list[list[float]]:
+        return np.stack([graph.layers[edges], places[edges].round(3)], 2).reshape(-1, 4).tolist()
+
+    joins = death_edges(pairing)
+    longest = np.argsort(-np.ptp(graph.layers[joins], axis=1), kind="stable")[:_SHORTCUTS]
+    return {
+        "correlation": _matrix_picture(graph),
+        "diagram": {f"h{dimension}": diagram_points(pairs, 600) for dimension, pairs in enumerate(pairing.diagrams())},
+        "layers": len(subject.classifier.layers),
+        "cycles": [drawn(cycle.edges) for cycle in representative_cycles(pairing, _CYCLES)],
+        "deathEdges": drawn(joins[longest]),
+        "shortcuts": shortcut_lengths(pairing, graph.layers),
+        "activations": _activation_picture(evidence["dltnd"].arrays["activations"]),
+        "similarity": [
+            (name, 100 * score) for name, score in evidence["dltnd"].findings["similarity"].class_scores.items()
+        ],
+        "rises": list(evidence["dftnd"].findings["rise"].class_scores.items()),
+    }
+
+
+def explain(model: Location, out: Location, **options: Any) -> pd.DataFrame:
+    request, run = make_request(**options), storage.absolute(out)
+    entries = list_zoo(storage.absolute(model), request.defaults)
+    if len(entries) > 1:
+        raise TrojscanError(f"explain takes one model, and this holds {len(entries)}; use `trojscan scan` for a zoo")
+    if storage.exists(storage.join(run, "verdicts.parquet")) and len(rejudge(run).records) > 1:
+        raise TrojscanError(
+            f"{storage.redact(run)} holds the scan of a zoo, which this would replace; choose another --out"
+        )
+    verdicts = pipeline.scan(model, run, workers=0, **options)
+    (found,) = sources.locate(entries)
+    if verdicts.verdict[0] == "unscanned" or not isinstance(found, tuple):
+        return verdicts
+    scanner = Scanner(
+        request.settings, request.execution.timeout, Place(local_device(), usable_cores(), own_process=False)
+    )
+    with single_threaded():
+        depth = _depth(
+            scanner.subject(entries[0], sources.read(found[0]), found[1] and sources.read(found[1])), request.settings
+        )
+    return pipeline.publish(run, rejudge(run), RunDescription.load(run).audit, depth)

@@ -1,0 +1,226 @@
+"""A supervised pool of long-lived Ray actors.
+
+Each actor holds a shard of at most two tasks: one being performed and the next being fetched. A task that hangs or
+kills its actor is tried once more, alone on a fresh actor, and then reported as failed. Its shard-mate is not blamed.
+"""
+
+import itertools
+import logging
+import os
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+from trojscan.errors import Cause, TrojscanError, describe
+from trojscan.run.capacity import Capacity, node_types, plan_capacity
+from trojscan.run.jobs import Job, Place, WorkerFactory, run_in_process
+from trojscan.run.ray_session import ray_session
+from trojscan.settings import Execution
+
+log = logging.getLogger(__name__)
+ATTEMPTS = 2
+_NODE_LOSSES = 8  # a task that outlives this many nodes is probably what brings them down
+_FAILED_STARTS = 3
+_PATIENCE_SECONDS = 1800  # without any worker
+
+
+class _Host:
+    """The actor."""
+
+    def __init__(self) -> None:
+        self._payloads: dict[int, Any] = {}
+
+    def start(self, make_worker: WorkerFactory, threads: int, environment: dict[str, str]) -> str:
+        import ray
+
+        os.environ.update(environment)
+        from trojscan.hardware import local_device
+
+        # An actor without a GPU share can still see the node's GPUs.
+        self._worker = make_worker(Place(local_device() if ray.get_gpu_ids() else "cpu", threads, own_process=True))
+        return ray.get_runtime_context().get_node_id()
+
+    def fetch(self, number: int, task: Any, dropped: int | None) -> Any:
+        self._payloads.pop(dropped, None)  # type: ignore[arg-type]
+        summary, self._payloads[number] = self._worker.fetch(task)
+        return summary
+
+    def perform(self, number: int, order: Any) -> Any:
+        return self._worker.perform(self._payloads.pop(number), order)
+
+
+@dataclass(eq=False)
+class _Ticket:
+    number: int
+    task: Any
+    order: Any = None
+    failures: int = 0
+    node_losses: int = 0
+
+
+@dataclass(eq=False)
+class _Actor:
+    handle: Any
+    node: str | None = None  # known once it has started
+    performing: _Ticket | None = None
+    upcoming: _Ticket | None = None
+    dropped: int | None = None
+    calls: dict[str, tuple[Any, float]] = field(default_factory=dict)  # by method: its reference and start time
+
+
+class _Supervisor:
+    def __init__(
+        self, ray: Any, job: Job, capacity: Capacity, start_arguments: tuple[Any, ...], timeout: float
+    ) -> None:
+        self._ray, self._job, self._capacity, self._timeout = ray, job, capacity, timeout
+        self._start_arguments = start_arguments
+        self._host = ray.remote(num_cpus=capacity.cpus, num_gpus=capacity.gpu_share, max_concurrency=2)(_Host)
+        self._actors: list[_Actor] = []
+        self._retries: deque[_Ticket] = deque()
+        self._numbers = itertools.count()
+        self._failed_starts = 0
+        self._last_staffed = time.monotonic()
+
+    def run(self) -> None:
+        try:
+            while self._waiting() or any(actor.performing or actor.upcoming for actor in self._actors):
+                self._dispatch()
+                self._resize()
+                self._collect()
+                self._job.tick()
+        finally:
+            for actor in list(self._actors):
+                self._retire(actor)
+
+    def _waiting(self) -> int:
+        return len(self._retries) + len(self._job.tasks)
+
+    def _call(self, actor: _Actor, method: str, *arguments: Any) -> None:
+        actor.calls[method] = getattr(actor.handle, method).remote(*arguments), time.monotonic()
+
+    def _retire(self, actor: _Actor) -> None:
+        self._ray.kill(actor.handle)
+        self._actors.remove(actor)
+
+    def _dispatch(self) -> None:
+        for actor in sorted(self._actors, key=lambda actor: actor.performing is not None):
+            if actor.upcoming and "fetch" not in actor.calls and not actor.performing:
+                actor.performing, actor.upcoming = actor.upcoming, None
+                self._call(actor, "perform", actor.performing.number, actor.performing.order)
+            if not actor.node or actor.upcoming:
+                continue
+            if actor.performing:
+                # The last tasks go to whoever is free first, and a retry runs alone so that the blame is certain.
+                if actor.performing.failures or self._retries or len(self._job.tasks) < len(self._actors):
+                    continue
+            elif not self._waiting():
+                continue
+            actor.upcoming = (
+                self._retries.popleft() if self._retries else _Ticket(next(self._numbers), self._job.tasks.popleft())
+            )
+            self._call(actor, "fetch", actor.upcoming.number, actor.upcoming.task, actor.dropped)
+
+    def _resize(self) -> None:
+        """Pending actors make the autoscaler add nodes, and idle ones would keep nodes up."""
+        idle = [actor for actor in self._actors if not actor.performing and not actor.upcoming]
+        for actor in idle if not self._waiting() else []:
+            self._retire(actor)
+        started = sum(actor.node is not None for actor in self._actors)
+        room = min(self._capacity.workers, max(32, 2 * started)) - len(self._actors)
+        for _ in range(min(room, self._waiting() - len(idle))):
+            self._actors.append(_Actor(self._host.remote()))
+            self._call(self._actors[-1], "start", *self._start_arguments)
+        if started:
+            self._last_staffed = time.monotonic()
+        elif time.monotonic() - self._last_staffed > _PATIENCE_SECONDS:
+            raise TrojscanError(
+                f"the cluster gave no worker for {_PATIENCE_SECONDS // 60} minutes; check `ray status` and run again"
+            )
+
+    def _collect(self) -> None:
+        pending = {call[0]: (actor, method) for actor in self._actors for method, call in actor.calls.items()}
+        if pending and self._ray.wait(list(pending), timeout=0.5)[0]:
+            ready = self._ray.wait(list(pending), num_returns=len(pending), timeout=0)[0]
+            for reference in sorted(ready, key=lambda reference: pending[reference][1] != "perform"):
+                if pending[reference][0] in self._actors:
+                    self._receive(*pending[reference])
+        for actor in list(self._actors):
+            for method, ticket in (("perform", actor.performing), ("fetch", actor.upcoming)):
+                if ticket and method in actor.calls and time.monotonic() - actor.calls[method][1] > self._timeout:
+                    if not self._ray.wait([actor.calls[method][0]], timeout=0)[0]:
+                        reason = f"It did not finish within {self._timeout:g} s; raise --timeout or lower --effort."
+                        self._replace(actor, ticket, Cause.TIMEOUT, reason)
+                    break
+
+    def _receive(self, actor: _Actor, method: str) -> None:
+        try:
+            result = self._ray.get(actor.calls.pop(method)[0])
+        except self._ray.exceptions.RayError as error:
+            self._handle_error(actor, method, error)
+            return
+        if method == "start":
+            actor.node, self._failed_starts = result, 0
+        elif method == "perform" and actor.performing:
+            ticket, actor.performing = actor.performing, None
+            self._job.performed(ticket.task, result)
+        elif actor.upcoming:
+            actor.upcoming.order = self._job.fetched(actor.upcoming.task, result)
+            if actor.upcoming.order is None:
+                actor.dropped, actor.upcoming = actor.upcoming.number, None
+
+    def _handle_error(self, actor: _Actor, method: str, error: Exception) -> None:
+        raised = getattr(error, "cause", None)
+        if isinstance(raised, TrojscanError):
+            raise raised
+        problem = describe(raised or error)
+        if method == "start":
+            self._retire(actor)
+            self._failed_starts += 1
+            if self._failed_starts >= _FAILED_STARTS + self._capacity.workers:
+                raise TrojscanError(f"workers cannot start ({problem}); is this trojscan installed on every node?")
+            return
+        ticket = actor.upcoming if raised and method == "fetch" else actor.performing or actor.upcoming
+        node_lost = not raised and not any(node["NodeID"] == actor.node and node["Alive"] for node in self._ray.nodes())
+        if ticket and node_lost and ticket.node_losses < _NODE_LOSSES:
+            ticket.node_losses += 1
+            ticket = None
+        if isinstance(error, self._ray.exceptions.OutOfMemoryError):
+            reason = "Its worker ran out of memory; use fewer workers or larger nodes."
+        else:
+            reason = (
+                f"Its worker failed ({problem})." if raised else "Its worker process died, perhaps for lack of memory."
+            )
+        self._replace(actor, ticket, Cause.CRASH, reason)
+
+    def _replace(self, actor: _Actor, blamed: _Ticket | None, cause: Cause, reason: str) -> None:
+        self._retire(actor)
+        log.warning("replacing a worker: %s", reason if blamed else "its node was lost")
+        for ticket in filter(None, (actor.performing, actor.upcoming)):
+            ticket.failures += ticket is blamed
+            if ticket.failures >= ATTEMPTS:
+                self._job.failed(ticket.task, cause, reason)
+            else:
+                self._retries.append(ticket)
+
+
+def run_job(job: Job, make_worker: WorkerFactory, execution: Execution) -> None:
+    """Returns when every task is done or has failed. Ray is not even imported unless there is work for it."""
+    if not job.tasks:
+        return
+    if execution.workers == 0:
+        run_in_process(job, make_worker)
+        return
+    with ray_session(execution.address, execution.workers) as (ray, environment):
+        capacity = plan_capacity(
+            node_types(ray), execution.gpu_share, min(len(job.tasks), execution.workers or len(job.tasks))
+        )
+        # On a private Ray, cores that have no task of their own help with the others'.
+        spare = not execution.address and not execution.workers
+        threads = max(1, int(ray.cluster_resources().get("CPU", 1)) // capacity.workers) if spare else 1
+        log.info(
+            "up to %d worker(s), each with %s",
+            capacity.workers,
+            f"{capacity.gpu_share:g} GPU" if capacity.gpu_share else "a CPU",
+        )
+        _Supervisor(ray, job, capacity, (make_worker, threads, environment), execution.timeout).run()

@@ -1,0 +1,68 @@
+"""Starts a private Ray on this machine, or joins a cluster, without contacting any other host."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from trojscan.errors import TrojscanError, describe
+
+_ALWAYS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
+# Despite its name, this keeps every Ray process on the loopback address.
+_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_OBJECT_STORE_BYTES = 256 << 20  # only results pass through it
+
+
+@contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+@contextmanager
+def ray_session(address: str | None, cpus: int | None) -> Iterator[tuple[Any, dict[str, str]]]:
+    """Yields the `ray` module, connected, and the environment variables that actors must set."""
+    local = not address or address.startswith(("127.", "localhost"))
+    with _environment(_ALWAYS | (_LOOPBACK if local else {})), tempfile.TemporaryDirectory(prefix="trojscan-") as home:
+        try:
+            import ray
+        except ImportError:
+            raise TrojscanError("Ray is not installed; install it, or pass --workers 0") from None
+        if ray.is_initialized():  # the calling program's own session
+            yield ray, {}
+            return
+        quiet: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+        real_home = {} if address else {"HOME": os.path.expanduser("~")}
+        try:
+            if address:
+                ray.init(address, **quiet)
+            else:
+                # Without this file in HOME, Ray asks three cloud metadata addresses where it is running.
+                Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+                with _environment({"HOME": home}):
+                    ray.init(
+                        "local",
+                        num_cpus=cpus,
+                        include_dashboard=False,
+                        object_store_memory=_OBJECT_STORE_BYTES,
+                        **quiet,
+                    )
+        except (ConnectionError, RuntimeError, ValueError, OSError) as error:
+            raise TrojscanError(
+                f"cannot {f'join the Ray cluster at {address}' if address else 'start Ray'}: {describe(error)}"
+            ) from error
+        try:
+            yield ray, real_home
+        finally:
+            ray.shutdown()
