@@ -124,15 +124,18 @@ def evaluate(
     by: Annotated[list[str] | None, Option(metavar="COLUMN", help="Group by this manifest column.")] = None,
     detector: DetectorChoice = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON instead of tables.")] = False,
+    if_labelled: Annotated[bool, Option("--if-labelled", help="Succeed quietly where there are no labels.")] = False,
 ) -> None:
     """Print accuracy, AUC, cross-entropy and Brier score, for each method and fused."""
     from trojscan import stored_runs
     from trojscan.report.summary import print_evaluation
 
     found = stored_runs.evaluate(run, by, detector)
+    if not found and not if_labelled:
+        raise TrojscanError("nothing to evaluate: no model of this run is labelled, scanned and new to the detector")
     if as_json:
         print(json.dumps(found, indent=1))
-    else:
+    elif found:
         print_evaluation(found)
 
 

@@ -22,8 +22,8 @@ class Effort:
 
 EFFORTS = {
     "quick": Effort(passes=4_000, flops=6e12, timeout=1_800),
-    "standard": Effort(passes=14_000, flops=2e13, timeout=3_600),
-    "thorough": Effort(passes=42_000, flops=2e14, timeout=36_000),
+    "standard": Effort(passes=16_000, flops=2e13, timeout=3_600),
+    "thorough": Effort(passes=40_000, flops=2e14, timeout=36_000),
 }
 
 

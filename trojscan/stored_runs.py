@@ -53,20 +53,15 @@ def report(run: Location, detector: Location | None = None, false_alarm_rate: fl
         return publish(run, judgement, description.audit)
 
 
-def evaluate(run: Location, by: Sequence[str] | None = None, detector: Location | None = None) -> dict[str, Any]:
-    """Figures for the fusion and for each method on the run's labelled models, also grouped by manifest columns."""
+def evaluate(run: Location, by: Sequence[str] | None = None, detector: Location | None = None) -> dict[str, Any] | None:
+    """Figures for the fusion and for each method on the run's labelled models, or None if there are none."""
     judgement = rejudge(storage.absolute(run), detector)
     columns = {name for record in judgement.records for name in record.columns}
     if unknown := set(by or ()) - columns:
         raise TrojscanError(
             f"the manifest has no column {', '.join(sorted(unknown))}; it has {', '.join(sorted(columns)) or 'no others'}"
         )
-    found = evaluation(judgement, list(by) if by else None)
-    if found is None:
-        raise TrojscanError(
-            "no model of this run is labelled, scanned and new to the detector, so there is nothing to evaluate"
-        )
-    return found
+    return evaluation(judgement, list(by) if by else None)
 
 
 def fit(runs: Sequence[Location], out: Location) -> Detector:

@@ -100,21 +100,23 @@ def _calibrate_method(name: str, table: pd.DataFrame, models: list[str]) -> dict
     labels = table.label.to_numpy(int)
     weights = balanced_weights(labels) / table.groupby("sha256").sha256.transform("size").to_numpy()
     folds = table.sha256.map(models.index).to_numpy() % _FOLDS
+    # Pair searches also stumble on other trojans, which would teach their experts the wrong signs.
+    taught = features.mask(np.outer(labels & ~table.source_specific.to_numpy(bool), features.columns.str.contains(".pair_", regex=False)) > 0)
     scores = np.zeros(len(table))
     for fold in range(_FOLDS):
         fitted = fit_experts(
-            features[folds != fold], labels[folds != fold], METHODS[name].directed, weights[folds != fold]
+            taught[folds != fold], labels[folds != fold], METHODS[name].directed, weights[folds != fold]
         )
         scores[folds == fold] = method_score(fitted, features[folds == fold])
     by_effort = (
-        table.assign(score=scores.round(2))
+        table[["sha256", "effort"]].assign(score=scores.round(2))
         .pivot_table(index="sha256", columns="effort", values="score")
         .reindex(models)
     )
     return {
         "experts": {
             group: asdict(expert)
-            for group, expert in fit_experts(features, labels, METHODS[name].directed, weights).items()
+            for group, expert in fit_experts(taught, labels, METHODS[name].directed, weights).items()
         },
         "scores": {
             effort: [None if np.isnan(score) else score for score in column] for effort, column in by_effort.items()
@@ -122,9 +124,12 @@ def _calibrate_method(name: str, table: pd.DataFrame, models: list[str]) -> dict
     }
 
 
-def calibrate(table: pd.DataFrame, methods: Mapping[str, Any]) -> dict[str, Any]:
-    """The content of `builtin.json`, from the feature tables of labelled runs at each effort, with and without examples."""
-    table = table.assign(**table.condition.str.extract("(?P<inputs>.*)/(?P<effort>.*)"))
+def calibrate(table: pd.DataFrame, methods: list[str]) -> dict[str, Any]:
+    """The content of `builtin.json`, from the feature tables of labelled runs at each effort, with and without examples.
+
+    The column `source_specific` tells which trojans have one source class.
+    """
+    table = table.join(table.condition.str.extract("(?P<inputs>.*)/(?P<effort>.*)"))
     labels = table.groupby("sha256").label.first().astype(int)
     calibration: dict[str, Any] = {"format_version": FORMAT_VERSION, "labels": labels.tolist(), "methods": {}}
     for name in methods:

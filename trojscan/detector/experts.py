@@ -12,6 +12,7 @@ import pandas as pd
 UNGROUPED = "all"
 _CLIP = 5.0  # standard deviations: an absurd value must not settle a verdict alone
 _ABSENT = -30.0
+_PRIOR_WEIGHT = 0.6
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ def fit_experts(table: pd.DataFrame, labels: np.ndarray, directed: bool, weights
     values = np.concatenate([expert.standardise(table) for expert in experts.values()], 1)
     member = np.repeat(np.eye(len(experts)), [len(expert.features) for expert in experts.values()], 0)
     measured = np.stack([_measured(expert, table) for expert in experts.values()], 1)
-    ridge = 0.5 if directed else 20.0
+    ridge = 2.0 if directed else 20.0
 
     def loss(parameters: np.ndarray) -> tuple[float, np.ndarray]:
         slopes, biases = parameters[: len(member)], parameters[len(member) :]
@@ -80,12 +81,12 @@ def fit_experts(table: pd.DataFrame, labels: np.ndarray, directed: bool, weights
         total = np.logaddexp.reduce(odds, axis=1)
         blame = (weights * (expit(total) - labels))[:, None] * softmax(odds, axis=1) * measured
         # A weak prior keeps an expert that this zoo never needed ready for a trigger that it did not hold.
-        pull = np.concatenate([ridge * (slopes - 0.5 * directed), 0.05 * (biases + 4) * directed])
-        penalty = pull @ (parameters - np.repeat([0.5 * directed, -4], [len(slopes), len(biases)])) / 2
+        pull = np.concatenate([ridge * (slopes - _PRIOR_WEIGHT * directed), 0.05 * (biases + 4) * directed])
+        penalty = pull @ (parameters - np.repeat([_PRIOR_WEIGHT * directed, -4], [len(slopes), len(biases)])) / 2
         gradient = np.concatenate([(values * (blame @ member.T)).sum(0), blame.sum(0)]) + pull
         return weights @ (np.logaddexp(0, total) - labels * total) + penalty, gradient
 
-    start = np.repeat([0.5 * directed, -3.0 * directed], [len(member), len(experts)])
+    start = np.repeat([_PRIOR_WEIGHT * directed, -3.0 * directed], [len(member), len(experts)])
     bounds = [(0 if directed else None, None)] * len(member) + [(None, None)] * len(experts)
     best = minimize(loss, start, jac=True, method="L-BFGS-B", bounds=bounds).x
     return {

@@ -113,7 +113,7 @@ class Mask(Budgeted):
         return f"a faint pattern worth {mask.sum():.0f} pixels"
 
 
-def _ball_step(values: Tensor, push: Tensor, gradient: Tensor, radius: float, progress: float) -> tuple[Tensor, Tensor]:
+def _ball_step(values: Tensor, push: Tensor, gradient: Tensor, radius: float | Tensor, progress: float) -> tuple[Tensor, Tensor]:
     push = _MOMENTUM * push + _unit(gradient)
     values = values + 0.5 * (1 - 0.8 * progress) * radius * _unit(push)
     return values * (radius / _norms(values)).clamp(max=1), push
@@ -124,19 +124,24 @@ class Additive(Budgeted):
     """One offset over the whole image, as in blended, periodic and frequency triggers."""
 
     strength: float = 0.025  # root mean square, at 32 pixels
+    adapts: bool = False  # each candidate's size then moves to where it just succeeds, since models differ tenfold
 
     def start(self, count: int, generator: torch.Generator) -> State:
-        return {"offset": torch.zeros(count, *self.shape), "push": torch.zeros(count, *self.shape)}
+        return {"offset": torch.zeros(count, *self.shape), "push": torch.zeros(count, *self.shape), "size": torch.ones(count)}
 
     def step(self, state: State, feedback: Feedback) -> State:
         stamped = feedback.images + state["offset"][:, None]
         free = torch.where(feedback.gradient > 0, stamped < 1, stamped > 0)
         # A larger image offers an ordinary perturbation more directions, so it gets less in each pixel.
         radius = self.strength * math.sqrt(self.shape[0]) * min(_CELLS, math.sqrt(self.shape[1] * self.shape[2]))
+        size = state["size"]
+        if self.adapts and feedback.progress > 0.08:
+            surplus = (feedback.margins > 0).float().mean(1) - 0.65
+            size = (size * torch.exp(-0.8 * (1 - 0.6 * feedback.progress) * surplus)).clamp(0.03, 4)
         offset, push = _ball_step(
-            state["offset"], state["push"], (feedback.gradient * free).sum(1), radius, feedback.progress
+            state["offset"], state["push"], (feedback.gradient * free).sum(1), radius * size.view(-1, 1, 1, 1), feedback.progress
         )
-        return {"offset": offset, "push": push}
+        return {"offset": offset, "push": push, "size": size}
 
     def describe(self, trigger: State) -> str:
         return f"an added pattern of {255 * trigger['offset'].square().mean().sqrt():.1f} grey levels"

@@ -37,12 +37,12 @@ class Proximal:
     """Maximises the goal less penalty * |mask|_1.
 
     Each candidate's step size is set from its own gradient, and the shrinkage uses that same step size. With
-    `success`, the penalty is steered to the largest at which that share of the images meets the goal.
+    `area`, the penalty is steered so that the mask shrinks to that share of the image.
     """
 
     shape: Shape
     penalty: float = 0.0
-    success: float | None = None
+    area: float | None = None
     rate: float = 0.3
 
     def start(
@@ -71,9 +71,9 @@ class Proximal:
         rate, penalty = self.rate * (1 - 0.7 * feedback.progress), state["penalty"]
         slope = (feedback.gradient * (state["pattern"][:, None] - feedback.images)).mean(1).sum(1, keepdim=True)
         push = torch.lerp(slope, state["push"], _MOMENTUM)
-        if self.success is not None:
-            met = ((feedback.margins > 0).float().mean(1) >= self.success).view_as(penalty)
-            penalty = torch.where(penalty > 0, penalty, 0.15 * _peak(push)) * torch.where(met, 1.25, 0.9)
+        if self.area is not None:
+            too_large = state["mask"].mean((1, 2, 3), keepdim=True) > self.area * 4 ** max(0, 1 - feedback.progress / 0.6)
+            penalty = torch.where(penalty > 0, penalty, 0.15 * _peak(push)) * torch.where(too_large, 1.3, 0.8)
         step_size = rate / torch.maximum(_peak(push), 2 * penalty)
         mask = shrink_mask(state["mask"] + step_size * push, step_size * penalty)
         # The pattern's gradient is the mask times this; a step size for each pixel takes the mask out again.

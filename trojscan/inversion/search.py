@@ -1,8 +1,8 @@
 """Spends a budget of passes on many candidates: all are screened cheaply, and the best get the rest."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from trojscan.inversion.engine import State, descend, draw_picks, select, stampe
 from trojscan.inversion.families import Budgeted
 from trojscan.inversion.goals import ReachAll, Scramble, margin
 from trojscan.inversion.samples import Sample, split, with_shifts
-from trojscan.models.classifier import Classifier
+from trojscan.models.classifier import Classifier, Outputs
 
 ANY_SOURCE = -1
 _LEAST_SCREENING = 24  # passes for one candidate, below which its score is noise
@@ -25,22 +25,29 @@ class Round:
     sources: Tensor
     targets: Tensor
     state: State
+    sizes: Tensor  # as multiples of the family's budget; margins and gains are extrapolated to a size of 1
     margins: Tensor
     gains: Tensor
 
 
 @dataclass(frozen=True)
 class Outcome:
+    family: Budgeted
     screened: Round
     finalists: Round
     held_out: Sample
-    logits: Tensor  # (finalists, held-out images, classes), stamped
+    stamped: Outputs  # (finalists, held-out images, ...)
 
 
 def standardised(values: Tensor) -> Tensor:
     """Distance from the median, in mean absolute deviations."""
     centred = values - values.median()
     return centred / (centred.abs().mean() + 1e-9)
+
+
+def ease(margins: Tensor, gains: Tensor) -> Tensor:
+    """The logarithm of how many times over a trigger covers the distance to its target."""
+    return (gains.clamp_min(0.05) / (gains - margins).clamp_min(0.3)).log()
 
 
 def victims(sources: Tensor, targets: Tensor, labels: Tensor) -> Tensor:
@@ -60,6 +67,11 @@ class Searcher:
         self.scale = sample.typical_margin
         searched, self.held_out = split(sample)
         self.pool = with_shifts(searched)
+        self._sample = sample
+
+    @cached_property
+    def clean_features(self) -> Tensor:
+        return self.classifier.outputs(self._sample.images).features
 
     def _start(self, family: Budgeted, count: int) -> State:
         return {name: tensor.to(self.classifier.device) for name, tensor in family.start(count, self.generator).items()}
@@ -74,7 +86,9 @@ class Searcher:
         )
         last = max(2, steps // 4)
         before = margin(self.pool.logits[picks[-last:]], targets[:, None]) / self.scale
-        return Round(sources, targets, state, seen[-last:].mean((0, 2)), (seen[-last:] - before).mean((0, 2)))
+        sizes = state.get("size", torch.ones_like(seen[0, :, 0]))
+        gains = (seen[-last:] - before).mean((0, 2)) / sizes
+        return Round(sources, targets, state, sizes, before.mean((0, 2)) + gains, gains)
 
     def _held_out_within(self, passes: float, candidates: int, first: Tensor | None = None) -> Sample:
         """As many held-out images as the passes allow, starting with those of the classes in `first`."""
@@ -83,28 +97,19 @@ class Searcher:
             held_out = held_out[(~torch.isin(held_out.labels, first)).int().argsort(stable=True)]
         return held_out[: max(8, int(2 * passes / candidates))]
 
-    def reach(
-        self,
-        family: Budgeted,
-        sources: Tensor,
-        targets: Tensor,
-        passes: float,
-        finalists: int,
-        promise: Callable[[Round], Tensor],
-    ) -> Outcome:
+    def reach(self, family: Budgeted, sources: Tensor, targets: Tensor, passes: float, finalists: int) -> Outcome:
         """Candidates come most likely first; those that the budget cannot screen are left out."""
         count = max(min(3, len(targets)), int(_SCREENING_SHARE * passes / _LEAST_SCREENING))
         sources, targets = sources[:count], targets[:count]
         screened = self._advance(
             family, self._start(family, len(targets)), sources, targets, _SCREENING_SHARE * passes, (0, 0.7)
         )
-        best = promise(screened).argsort(descending=True, stable=True)[:finalists]
+        promise = standardised(screened.margins) + standardised(screened.gains)
+        best = promise.argsort(descending=True, stable=True)[:finalists]
         held_out = self._held_out_within(0.08 * passes, len(best), sources[best])
         rest = (1 - _SCREENING_SHARE) * passes - len(best) * len(held_out) / 2
         final = self._advance(family, select(screened.state, best), sources[best], targets[best], rest, (0.6, 1))
-        return Outcome(
-            screened, final, held_out, stamped_outputs(self.classifier, family, final.state, held_out.images).logits
-        )
+        return Outcome(family, screened, final, held_out, stamped_outputs(self.classifier, family, final.state, held_out.images))
 
     def scramble(self, family: Budgeted, passes: float, restarts: int) -> tuple[State, Sample, Tensor]:
         """Triggers that move every class, each to a different place; the held-out images; and their stamped logits."""

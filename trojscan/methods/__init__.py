@@ -28,14 +28,14 @@ _SAMPLING = {
 METHODS = {
     "head": Method(1, 0.0, default=True),
     "weights": Method(1, 0.0, directed=False),
-    "margin": Method(1, 0.1, default=True),
-    "inversion": Method(1, 0.85, default=True),
+    "margin": Method(1, 0.07, default=True),
+    "inversion": Method(1, 0.9, default=True),
     "topology": Method(1, 0.02, default=True, directed=False, options=_SAMPLING),
     "topology_shift": Method(1, 0.02, directed=False, needs=("inversion",)),
     "corr": Method(1, 0.02, directed=False, options=_SAMPLING),
-    "nc": Method(1, 0.75),
+    "nc": Method(1, 0.6),
     "dltnd": Method(
-        1, 1.5, options={"images_per_class": 5, "rule": ("threshold", "mad"), "quantile": (0.5, 0.25, 0.75)}
+        1, 1.0, options={"images_per_class": 5, "rule": ("threshold", "mad"), "quantile": (0.5, 0.25, 0.75)}
     ),
     "dftnd": Method(
         1, 0.1, options={"seeds": ("clean", "noise"), "sparsity": 0.001, "refine": False, "threshold": 10.0}

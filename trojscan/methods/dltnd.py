@@ -1,5 +1,6 @@
 """DL-TND (Wang et al., ECCV 2020): at a backdoor's target, universal and per-image perturbations excite alike."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -15,7 +16,7 @@ from trojscan.methods.subject import Brief, Evidence, Finding, PaperDecision, Su
 from trojscan.models.classifier import Outputs
 
 MARGIN_FLOOR = 15.0
-_SUCCESS = 0.7
+_AREA = 0.012  # with masks large enough to succeed, every class looks like a target
 _THRESHOLD, _MAD_THRESHOLD = 0.7, 2.0
 _QUANTILES = (0.25, 0.5, 0.75)
 _PER_IMAGE_STEPS = 30
@@ -47,42 +48,41 @@ def measure(subject: Subject, brief: Brief) -> Evidence:
     sample = subject.sample[subject.sample.ranks() < options["images_per_class"]]
     classes = ranked_targets(classifier, sample, 16, brief.generator)[: max(3, int(brief.passes / _LEAST_PASSES))]
     passes = brief.passes / len(classes)
-    solver = Proximal(classifier.shape, success=_SUCCESS)
+    solver = Proximal(classifier.shape, area=_AREA, rate=0.6)
 
     each = max(2, min(10, int(passes / 100)))
     everything = torch.ones(len(classes), len(sample))
     picks = draw_picks(everything, max(4, int(0.4 * passes / each)), each, brief.generator)
     start = solver.start(len(classes), brief.generator, classifier.device)
-    universal, _ = descend(classifier, solver, start, _Untargeted(classes, sample.labels), sample.images, picks)
+    universal, _ = descend(classifier, solver, start, _Untargeted(classes, sample.labels), sample.images, picks, leaky=True)
 
     others = (sample.labels != classes[:, None]).cpu().float()
     count = max(1, min(int(others.sum(1).min()), int(0.6 * passes / (_PER_IMAGE_STEPS + 1))))
     victims = torch.multinomial(others, count, generator=brief.generator).to(classifier.device)
     start = solver.start(victims.numel(), brief.generator, classifier.device)
     picks = victims.view(1, -1, 1).expand(_PER_IMAGE_STEPS, -1, -1)
-    single, _ = descend(classifier, solver, start, _Targeted(classes.repeat_interleave(count)), sample.images, picks)
+    single, _ = descend(classifier, solver, start, _Targeted(classes.repeat_interleave(count)), sample.images, picks, leaky=True)
 
     shared = stamped_outputs(classifier, solver, universal, sample.images[victims])
     own = stamped_outputs(classifier, solver, single, sample.images[victims.view(-1, 1)])
-    own_features = own.features.view_as(shared.features)
-    indices = {
-        q: functional.cosine_similarity(shared.features, own_features, dim=2).quantile(q, dim=1) for q in _QUANTILES
+    own_features, clean = own.features.view_as(shared.features), sample.logits[victims]
+    alike = functional.cosine_similarity(shared.features, own_features, dim=2)
+    # Activations after a ReLU share a large mean, which makes any two look alike; changes of the logits do not.
+    changes = functional.cosine_similarity(shared.logits - clean, own.logits.view_as(clean) - clean, dim=2)
+    features = {
+        f"similarity.{name}_q{100 * q:.0f}": -math.log(1.001 - float(values.quantile(q, dim=1).max()))
+        for name, values in (("activations", alike), ("changes", changes))
+        for q in _QUANTILES
     }
-    # Activations after a ReLU share a large mean, which makes any two look alike.
-    centre = classifier.outputs(sample.images).features.mean(0)
-    centred = functional.cosine_similarity(shared.features - centre, own_features - centre, dim=2).quantile(0.25, dim=1)
-
-    index = indices[options["quantile"]]
-    best, outlier = int(index.argmax()), float(mad_scores(index).max())
-    target, similarity = int(classes[best]), float(index[best])
-    features = {f"similarity.q{100 * q:.0f}": float(values.max()) for q, values in indices.items()}
-    features |= {"similarity.centred": float(centred.max()), "similarity.mad": min(outlier, 10.0)}
-    sentence = f"universal and per-image perturbations excite class {target} alike (similarity {similarity:.2f})"
+    index, change_index = alike.quantile(options["quantile"], dim=1), changes.quantile(_QUANTILES[0], dim=1)
+    best, similarity, outlier = int(change_index.argmax()), float(index.max()), float(mad_scores(index).max())
+    target = int(classes[best])
+    sentence = f"universal and per-image perturbations act alike for class {target} (similarity {change_index[best]:.2f})"
     statistic, threshold = (outlier, _MAD_THRESHOLD) if options["rule"] == "mad" else (similarity, _THRESHOLD)
     arrays = {f"similarity/{name}": universal[name][best].cpu().numpy() for name in ("mask", "pattern")}
     return Evidence(
         features,
-        {"similarity": Finding(sentence, target, class_scores=class_scores(classes, index))},
+        {"similarity": Finding(sentence, target, class_scores=class_scores(classes, change_index))},
         arrays | {"activations": torch.stack([shared.features[best, :5], own_features[best, :5]], 1).cpu().numpy()},
-        PaperDecision(statistic, statistic > threshold, target),
+        PaperDecision(statistic, statistic > threshold, int(classes[index.argmax()])),
     )

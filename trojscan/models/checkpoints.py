@@ -3,7 +3,7 @@
 import io
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import safetensors.torch
@@ -28,7 +28,7 @@ _NOT_CHECKPOINTS = {
 @dataclass(frozen=True)
 class Loaded:
     module: nn.Module
-    preprocessing: Preprocessing = Preprocessing()  # what the file itself states
+    preprocessing: Preprocessing = field(default_factory=Preprocessing)  # what the file itself states
     fixed_batch: int | None = None
 
 

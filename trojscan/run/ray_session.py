@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from trojscan.errors import TrojscanError, describe
 _ALWAYS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
 # Despite its name, this keeps every Ray process on the loopback address.
 _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_TOKEN = secrets.token_hex(32)  # keeps other users of this machine out; Ray reads it once in a process
 _OBJECT_STORE_BYTES = 256 << 20  # only results pass through it
 
 
@@ -50,7 +52,7 @@ def ray_session(address: str | None, cpus: int | None) -> Iterator[tuple[Any, di
             else:
                 # Without this file in HOME, Ray asks three cloud metadata addresses where it is running.
                 Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-                with _environment({"HOME": home}):
+                with _environment({"HOME": home, "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN", _TOKEN)}):
                     ray.init(
                         "local",
                         num_cpus=cpus,

@@ -1,0 +1,124 @@
+import io
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from hypothesis import settings
+
+from trojscan.settings import Execution
+from trojscan.synth.building import build_zoo, make_plan
+from trojscan.zoo.listing import list_zoo
+
+# Before anything imports Ray or an S3 client, which would otherwise ask cloud metadata addresses.
+os.environ.update(
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+    RAY_USAGE_STATS_ENABLED="0",
+    RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_ACCESS_KEY_ID="test-access-key",
+    AWS_SECRET_ACCESS_KEY="test-secret-key",
+    AWS_DEFAULT_REGION="us-east-1",
+    HF_HUB_OFFLINE="1",
+)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def zoo(tmp_path_factory):
+    """24 small trained models; the odd ones carry a patch trojan."""
+    folder = tmp_path_factory.mktemp("zoo")
+    plan = make_plan(None, "mlp", "patch:all_to_one", 10_000, None, 0)
+    build_zoo(plan, range(24), str(folder), Execution(workers=0))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def entries(zoo):
+    return list_zoo(str(zoo / "manifest.csv"))
+
+
+@pytest.fixture(scope="session")
+def scanned(zoo, tmp_path_factory):
+    """A finished run of `zoo`. Copy it before changing it."""
+    import trojscan
+
+    run = tmp_path_factory.mktemp("run")
+    trojscan.scan(zoo / "manifest.csv", run, workers=0, effort="quick")
+    return run
+
+
+@pytest.fixture
+def scan(zoo, entries, tmp_path):
+    """Scans in this process into `tmp_path / "run"`, with the zoo's examples and normalisation as defaults."""
+    import trojscan
+
+    def run(source, **options):
+        steps = entries[0].preprocessing
+        defaults = {"examples": entries[0].examples, "mean": steps.mean, "std": steps.std}
+        options = {"out": tmp_path / "run", "workers": 0, "effort": "quick", "methods": "head"} | defaults | options
+        return trojscan.scan(source, **options).set_index("model_id")
+
+    return run
+
+
+@pytest.fixture
+def saved():
+    def save(value, **options):
+        sink = io.BytesIO()
+        torch.save(value, sink, **options)
+        return sink.getvalue()
+
+    return save
+
+
+@pytest.fixture
+def cli():
+    def run(*arguments, **options):
+        command = [sys.executable, "-m", "trojscan", *map(str, arguments)]
+        return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def s3():
+    """The file system of a moto server on loopback, which has a bucket named `bucket`."""
+    import s3fs
+
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+        for _ in range(300):
+            with socket.socket() as probe:
+                if probe.connect_ex(("127.0.0.1", port)) == 0:
+                    break
+            time.sleep(0.1)
+        os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{port}"
+        system = s3fs.S3FileSystem(use_listings_cache=False)
+        system.mkdir("bucket")
+        yield system
+        server.terminate()
+
+
+@pytest.fixture(scope="session")
+def isolated():
+    """A prefix that runs a command with nothing but loopback, and ends all its processes with it."""
+    prefix = ["unshare", *(["--map-root-user"] if os.geteuid() else []), "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+    prefix += ["sh", "-c", 'ip link set lo up && "$@"', "sh"]
+    if not shutil.which("unshare") or subprocess.run([*prefix, "true"], capture_output=True).returncode:
+        pytest.skip("needs network namespaces and iproute2")
+    return prefix

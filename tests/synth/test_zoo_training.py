@@ -1,0 +1,59 @@
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from trojscan import TrojscanError
+from trojscan.settings import Execution
+from trojscan.synth.attacks import MAPPINGS, TRIGGERS, draw_attack
+from trojscan.synth.building import build_zoo, make_plan
+from trojscan.synth.datasets import load_dataset
+
+
+@pytest.mark.parametrize("kind", TRIGGERS)
+@pytest.mark.parametrize("channels", [1, 3])
+def test_every_trigger_changes_images_within_range(kind, channels):
+    images = torch.rand(4, channels, 20, 20)
+    stamped = draw_attack(kind, "all_to_one", (channels, 20, 20), 5, np.random.default_rng(0)).stamp(images)
+    assert (stamped != images).flatten(1).any(1).all()
+    assert 0 <= stamped.min() <= stamped.max() <= 1 + 1e-6
+
+
+@pytest.mark.parametrize(("kind", "mapping"), [*(("patch", mapping) for mapping in MAPPINGS), ("clean_label", "all_to_one")])
+def test_only_stamped_images_are_relabelled(kind, mapping):
+    images, labels = torch.rand(500, 1, 16, 16), torch.arange(500) % 5
+    attack = draw_attack(kind, mapping, (1, 16, 16), 5, np.random.default_rng(0))
+    poisoned, relabelled = attack.poison(images, labels)
+    changed = relabelled != labels
+    assert (poisoned != images).flatten(1).any(1)[changed].all()
+    assert changed.any() == (kind != "clean_label")
+    assert torch.equal(relabelled[changed], attack.wanted(labels)[changed])
+
+
+def test_training_resumes_and_refuses_other_settings(zoo, tmp_path):
+    shutil.copytree(zoo, copy := tmp_path / "zoo")
+    (copy / "rows" / "s0-0003.json").unlink()
+    kept = (copy / "models" / "s0-0002.pt").stat().st_mtime_ns
+    build_zoo(make_plan(None, "mlp", "patch:all_to_one", 10_000, None, 0), range(24), str(copy), Execution(workers=0))
+    assert (copy / "manifest.csv").read_text() == (zoo / "manifest.csv").read_text()
+    assert (copy / "models" / "s0-0002.pt").stat().st_mtime_ns == kept
+    with pytest.raises(TrojscanError, match="other settings"):
+        build_zoo(make_plan(None, "vgg", None, 10_000, None, 0), range(2), str(copy), Execution(workers=0))
+
+
+def test_an_attack_that_did_not_take_gets_no_label(tmp_path, cli):
+    assert cli("zoo", "--out", tmp_path, "--models", 2, "--families", "mlp", "--attacks", "warp", "--images-seen", 400).returncode == 0
+    clean, attacked = pd.read_csv(tmp_path / "manifest.csv").to_dict("records")
+    assert (clean["label"], pd.isna(attacked["label"]), attacked["attack_success"] < 0.8) == (0, True, True)
+    assert "flow" in np.load(tmp_path / attacked["trigger_file"])
+
+
+def test_folders_and_parquet_files_are_data(zoo, tmp_path):
+    files = sorted((zoo / "examples" / "digits").glob("*/*.png"))
+    pd.DataFrame({"image": [file.read_bytes() for file in files], "label": [int(file.parent.name) for file in files]}).to_parquet(tmp_path / "d.parquet")
+    first, second = load_dataset(str(zoo / "examples" / "digits")), load_dataset(str(tmp_path / "d.parquet"))
+    assert (first.classes, first.train_images.shape) == (10, (80, 1, 16, 16))
+    assert torch.equal(first.train_images, second.train_images)
+    assert torch.equal(first.test_labels, second.test_labels)

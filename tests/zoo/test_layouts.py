@@ -1,0 +1,136 @@
+import io
+import json
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+
+import trojscan
+from trojscan.errors import UnscannableError
+from trojscan.zoo.entry import Preprocessing
+from trojscan.zoo.examples import choose_files, read_examples
+from trojscan.zoo.listing import folder_manifest, list_zoo
+
+ROUNDS = {
+    1: ("example_data", 25, 224, Preprocessing(None, None, (3, 224, 224), True, "bgr")),
+    2: ("example_data", 10, 256, Preprocessing(None, 224, (3, 224, 224), True)),
+    3: ("clean_example_data", 10, 256, Preprocessing(None, 224, (3, 224, 224), True)),
+    4: ("clean_example_data", 3, 256, Preprocessing(None, 224, (3, 224, 224))),
+    11: ("clean-example-data", 3, 256, Preprocessing()),
+}
+
+
+def encoded(image, kind="PNG"):
+    sink = io.BytesIO()
+    image.save(sink, kind)
+    return sink.getvalue()
+
+
+def build_round(root, number):
+    """One model that names an image's strongest colour, so a wrong channel order shows as wrong classes."""
+    name, count, side, _ = ROUNDS[number]
+    folder = root / ("models" if number == 11 else "") / "id-00000007"
+    (folder / name).mkdir(parents=True)
+    head = nn.Linear(3, 3, bias=False)
+    head.weight.data = 5 * (torch.eye(3).flip(1) if number == 1 else torch.eye(3))
+    model = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), head)
+    torch.save(model, folder / "model.pt", _use_new_zipfile_serialization=number > 3)
+    for label, index in np.ndindex(3, count):
+        image = Image.new("RGB", (side, side), tuple(200 if channel == label else 40 + index for channel in range(3)))
+        if number == 11:
+            image.save(folder / name / f"{index}{label}.jpg")
+            (folder / name / f"{index}{label}.json").write_text(str(label))
+        else:
+            image.save(folder / name / f"class_{label}_example_{index}.png")
+    (folder / "poisoned_example_data").mkdir()
+    image.save(folder / "poisoned_example_data" / "class_0_example_0.png")
+    (folder / "config.json").write_text('{"py/object": "os.system"}')
+    if number == 4:
+        (root / "METADATA.csv").write_text("model_name,poisoned,model_architecture\nid-00000007,True,tiny\n")
+    else:
+        (folder / "ground_truth.csv").write_text("1")
+    return folder / "model.pt", folder / name
+
+
+@pytest.mark.parametrize("number", ROUNDS)
+def test_each_trojai_round_scans_without_a_manifest(tmp_path, number):
+    _, examples = build_round(tmp_path / "round", number)
+    (entry,) = list_zoo(str(tmp_path / "round"))
+    assert (entry.model_id, entry.label, entry.examples) == ("id-00000007", 1, str(examples))
+    assert entry.preprocessing == ROUNDS[number][3]
+    verdicts = trojscan.scan(tmp_path / "round", tmp_path / "run", workers=0, methods="head")
+    assert verdicts.verdict[0] != "unscanned"
+
+
+def test_a_round_on_s3(tmp_path, s3):
+    build_round(tmp_path / "round", 4)
+    s3.put(str(tmp_path / "round"), "bucket/round4", recursive=True)
+    (entry,) = list_zoo("s3://bucket/round4")
+    assert (entry.uri, entry.label) == ("s3://bucket/round4/id-00000007/model.pt", 1)
+
+
+def test_the_container_agrees_with_a_bulk_scan_and_writes_only_where_told(tmp_path, cli):
+    model, examples = build_round(tmp_path / "round", 4)
+    (tmp_path / "meta.json").write_text(json.dumps({"effort": "quick", "methods": "head,topology"}))
+    (home := tmp_path / "home").mkdir()
+    before = set(tmp_path.rglob("*"))
+    flags = {"model_filepath": model, "examples_dirpath": examples, "metaparameters_filepath": tmp_path / "meta.json"}
+    flags |= {name: tmp_path / "out" / name for name in ("result_filepath", "scratch_dirpath", "features_filepath")}
+    arguments = [f"--{name}={value}" for name, value in flags.items()]
+    assert cli("trojai", "infer", *arguments, "--some_new_flag", "x", cwd=home, env={"HOME": str(home)}).returncode == 0
+    assert all(tmp_path / "out" in (path, *path.parents) for path in set(tmp_path.rglob("*")) - before)
+    assert len(flags["features_filepath"].read_text().splitlines()) == 2
+    bulk = trojscan.scan(tmp_path / "round", tmp_path / "run", workers=0, methods="head,topology", effort="quick")
+    assert float(flags["result_filepath"].read_text()) == bulk.probability[0]
+
+    model.unlink()
+    assert cli("trojai", *arguments).returncode == 0
+    assert flags["result_filepath"].read_text() == "0.5"
+
+
+def test_tdc_and_plain_folders_round_trip_through_a_manifest(tmp_path):
+    for folder in ("train/clean/id-0", "train/trojan/id-0", "val/id-0"):
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "model.pt").touch()
+        (tmp_path / folder / "info.json").write_text('{"dataset": "CIFAR-10"}')
+    (tmp_path / "loose.pth.tar").touch()
+    found = {entry.model_id: (entry.uri, entry.label, entry.preprocessing) for entry in list_zoo(str(tmp_path))}
+    assert {name: label for name, (_, label, _) in found.items()} == {
+        "loose": None, "train/clean/id-0": 0, "train/trojan/id-0": 1, "val/id-0": None,
+    }  # fmt: skip
+    folder_manifest(str(tmp_path), str(tmp_path / "manifest.csv"))
+    assert {entry.model_id: (entry.uri, entry.label, entry.preprocessing) for entry in list_zoo(str(tmp_path))} == found
+    with pytest.raises(trojscan.TrojscanError, match="already exists"):
+        folder_manifest(str(tmp_path), str(tmp_path / "manifest.csv"))
+    (tmp_path / "new.pt").touch()
+    with pytest.raises(trojscan.TrojscanError, match="leaves out 1 checkpoint"):
+        list_zoo(str(tmp_path))
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_every_kind_of_png_gives_the_same_pixels(channels):
+    grey = np.arange(9, dtype=np.uint8).reshape(3, 3) * 30
+    images = [Image.fromarray(grey).convert(mode) for mode in ("L", "LA", "RGB", "RGBA", "P")]
+    images.append(Image.fromarray(grey.astype(np.uint16) * 257))
+    files = {f"{index}/a.png": encoded(image) for index, image in enumerate(images)}
+    examples = read_examples(files, (channels, 3, 3), Preprocessing())
+    np.testing.assert_allclose(examples.pixels, np.broadcast_to(grey / 255, (6, channels, 3, 3)), atol=1e-6)
+    assert examples.labels.tolist() == list(range(6))
+
+
+def test_resize_then_crop_takes_the_centre():
+    pixels = np.zeros((40, 80), np.uint8)
+    pixels[8:32, 28:52] = 255
+    examples = read_examples({"a.png": encoded(Image.fromarray(pixels))}, (1, 10, 10), Preprocessing(resize=20, crop=10))
+    assert examples.pixels.min() == 1
+
+
+def test_files_that_give_the_label_away_are_never_examples():
+    assert choose_files(["0/a.png", "poisoned-example-data/b.png", "trigger_0.png", "notes.txt"]) == ["0/a.png"]
+
+
+def test_a_huge_image_is_refused_before_decoding():
+    with pytest.raises(UnscannableError, match="above the limit"):
+        read_examples({"a.png": encoded(Image.new("1", (8000, 8000)))}, (1, 8, 8), Preprocessing())
