@@ -57,7 +57,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", type=int, default=128, help="side of the input images")
     size = parser.parse_args().size
-    prepare_process(threads=1)
+    prepare_process()
     torch.manual_seed(0)
     diagrams(np.zeros((2, 2)))
     kinds = inputs(size)

@@ -87,7 +87,9 @@ def main() -> None:
     for seed, attacks, members in PARTS:
         plan = make_plan(arguments.data, families, attacks, 50_000, None, seed)
         manifest = build_zoo(plan, members, str(work / "zoo"), execution)
-    entries = [with_fewer_examples(entry) if index % 3 == 0 else entry for index, entry in enumerate(list_zoo(manifest))]
+    entries = [
+        with_fewer_examples(entry) if index % 3 == 0 else entry for index, entry in enumerate(list_zoo(manifest))
+    ]
     table = pd.concat([measure(name, entries, work, execution) for name in arguments.scans], ignore_index=True)
     if not arguments.measure_only:
         methods = [name for name in METHODS if table.columns.str.startswith(f"{name}.").any()]

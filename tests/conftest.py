@@ -117,7 +117,15 @@ def s3():
 @pytest.fixture(scope="session")
 def isolated():
     """A prefix that runs a command with nothing but loopback, and ends all its processes with it."""
-    prefix = ["unshare", *(["--map-root-user"] if os.geteuid() else []), "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+    prefix = [
+        "unshare",
+        *(["--map-root-user"] if os.geteuid() else []),
+        "--net",
+        "--pid",
+        "--fork",
+        "--kill-child",
+        "--mount-proc",
+    ]
     prefix += ["sh", "-c", 'ip link set lo up && "$@"', "sh"]
     if not shutil.which("unshare") or subprocess.run([*prefix, "true"], capture_output=True).returncode:
         pytest.skip("needs network namespaces and iproute2")

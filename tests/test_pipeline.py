@@ -12,11 +12,20 @@ from trojscan.zoo.manifest import format_manifest
 
 
 def test_a_run_holds_every_file_of_the_contract(scanned, entries):
-    verdicts, summary = pd.read_parquet(scanned / "verdicts.parquet"), json.loads((scanned / "summary.json").read_text())
+    verdicts, summary = (
+        pd.read_parquet(scanned / "verdicts.parquet"),
+        json.loads((scanned / "summary.json").read_text()),
+    )
     assert tuple(verdicts)[:8] == VERDICT_COLUMNS
-    assert verdicts.model_id.tolist() == pd.read_parquet(scanned / "features").model_id.tolist() == [e.model_id for e in entries]
+    assert (
+        verdicts.model_id.tolist()
+        == pd.read_parquet(scanned / "features").model_id.tolist()
+        == [e.model_id for e in entries]
+    )
     assert pd.read_csv(scanned / "verdicts.csv").verdict.tolist() == verdicts.verdict.tolist()
-    assert {"evidence", "audits", "report.html", "detector.json", "summary.md"} <= {path.name for path in scanned.iterdir()}
+    assert {"evidence", "audits", "report.html", "detector.json", "summary.md"} <= {
+        path.name for path in scanned.iterdir()
+    }
     assert (summary["detector"]["origin"], summary["exit_status"]) == ("fitted", 1)
     assert summary["evaluation"]["fused"]["auc"] > 0.9
     caught = verdicts[(verdicts.verdict == "flagged") & (verdicts.label == 1)]
@@ -29,11 +38,21 @@ def test_order_workers_saving_again_and_labels_change_no_feature(scanned, entrie
         model = torch.load(entry.uri, weights_only=False)
         torch.save(model, path := tmp_path / f"renamed-{len(rows)}.pt", _use_new_zipfile_serialization=False)
         steps = entry.preprocessing
-        rows.append({"model_id": entry.model_id, "uri": path, "examples": entry.examples, "mean": steps.mean[0], "std": steps.std[0]})
+        rows.append(
+            {
+                "model_id": entry.model_id,
+                "uri": path,
+                "examples": entry.examples,
+                "mean": steps.mean[0],
+                "std": steps.std[0],
+            }
+        )
     (tmp_path / "zoo.csv").write_text(format_manifest(rows))
     home = os.environ["HOME"]
     trojscan.scan(tmp_path / "zoo.csv", tmp_path / "run", workers=2, detector=scanned / "detector.json")
-    again, first = (pd.read_parquet(run / "features").set_index("model_id").filter(like=".") for run in (tmp_path / "run", scanned))
+    again, first = (
+        pd.read_parquet(run / "features").set_index("model_id").filter(like=".") for run in (tmp_path / "run", scanned)
+    )
     pd.testing.assert_frame_equal(again, first.loc[again.index], check_exact=True)
     assert os.environ["HOME"] == home
 
@@ -95,7 +114,10 @@ def test_fit_evaluate_and_report_work_from_stored_features(scanned, tmp_path, cl
     assert cli("fit", run, "--out", tmp_path / "detector.json").returncode == 0
     assert (tmp_path / "detector.json").read_text() == (run / "detector.json").read_text()
     found = json.loads(cli("evaluate", run, "--by", "attack", "--json").stdout)
-    assert (set(found["methods"]), list(found["by"]["attack"])) == ({"head", "margin", "inversion", "topology"}, ["patch"])
+    assert (set(found["methods"]), list(found["by"]["attack"])) == (
+        {"head", "margin", "inversion", "topology"},
+        ["patch"],
+    )
     assert "cross-entropy" in cli("evaluate", run).stdout
     assert trojscan.evaluate(run, detector=run / "detector.json") is None  # it was fitted on all of them
     (run / "report.html").unlink()
@@ -103,7 +125,9 @@ def test_fit_evaluate_and_report_work_from_stored_features(scanned, tmp_path, cl
     assert (run / "report.html").read_text() == (scanned / "report.html").read_text()
 
 
-def test_litmus_patterns_are_learned_out_of_fold_and_travel_with_the_detector(zoo, entries, tmp_path, scan, monkeypatch):
+def test_litmus_patterns_are_learned_out_of_fold_and_travel_with_the_detector(
+    zoo, entries, tmp_path, scan, monkeypatch
+):
     monkeypatch.setattr("trojscan.litmus.learning._STEPS", 30)
     assert scan(zoo / "manifest.csv", methods="ulp").probability.notna().all()
     patterns = json.loads((tmp_path / "run" / "detector.json").read_text())["methods"]["ulp"]

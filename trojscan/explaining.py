@@ -88,11 +88,10 @@ def explain(model: Location, out: Location, **options: Any) -> pd.DataFrame:
     (found,) = sources.locate(entries)
     if verdicts.verdict[0] == "unscanned" or not isinstance(found, tuple):
         return verdicts
-    scanner = Scanner(
-        request.settings, request.execution.timeout, Place(local_device(), usable_cores(), own_process=False)
-    )
+    scanner = Scanner(request.settings, request.execution.timeout, Place(local_device(), usable_cores()))
     with single_threaded():
         depth = _depth(
-            scanner.subject(entries[0], sources.read(found[0]), found[1] and sources.read(found[1])), request.settings
+            scanner.subject(entries[0], sources.read(found[0]), sources.read(found[1]) if found[1] else None),
+            request.settings,
         )
     return pipeline.publish(run, rejudge(run), RunDescription.load(run).audit, depth)

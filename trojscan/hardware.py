@@ -22,18 +22,21 @@ def keep_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
-def prepare_process(threads: int | None) -> None:
+def prepare_thread() -> None:
+    torch.set_num_threads(1)
+    torch.set_flush_denormal(True)  # arithmetic on denormal numbers is many times slower
+
+
+def prepare_process() -> None:
     keep_freed_memory()
-    torch.set_flush_denormal(True)
-    if threads:
-        torch.set_num_threads(threads)
+    prepare_thread()
 
 
 @contextmanager
 def single_threaded() -> Iterator[None]:
     """Sums come out differently on several threads. A `Classifier` uses more cores by running whole batches at once."""
     threads = torch.get_num_threads()
-    torch.set_num_threads(1)
+    prepare_thread()
     try:
         with _thread_pools().limit(limits=1, user_api="blas"):
             yield

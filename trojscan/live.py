@@ -74,7 +74,7 @@ def _subject(module: nn.Module, examples: Any, request: Request, threads: int) -
     loaded = Loaded(copy.deepcopy(module).cpu().float().eval())
     if examples is None or isinstance(examples, str | os.PathLike):
         files = None if examples is None else sources.read(sources.example_files(storage.absolute(examples)))
-        return make_subject(loaded, steps, files, request.settings, Place(str(device), threads, own_process=False))
+        return make_subject(loaded, steps, files, request.settings, Place(str(device), threads))
     given = _from_arrays(examples)
     channels, rows, columns = given.pixels.shape[1:]
     if steps.input_shape not in (None, (channels, rows, columns)) or steps.resize or steps.crop:
@@ -106,7 +106,7 @@ def _verdict(measurement: Measurement, evidence: dict[str, Evidence], request: R
     record = Record("module", "", None, {}, "", "", "", measurement)
     judgement = judge([record], request.settings, request.detector or BUILTIN, request.false_alarm_rate)
     (row,), (judged,) = verdict_table(judgement).to_dict("records"), judgement.judged.to_dict("records")
-    arrays = evidence[judged["method"]].arrays_of(judged["group"]) if judged["flagged"] else {}
+    arrays = evidence.get(judged["method"], Evidence({})).arrays_of(judged["group"]) if judged["flagged"] else {}
     trigger = as_function(arrays) if arrays else None
     return Verdict(
         row["verdict"],

@@ -24,7 +24,7 @@ def _current(run: str) -> RunDescription:
     description = RunDescription.load(run)
     if outdated := [name for name, version in description.versions.items() if METHODS[name].version != version]:
         raise TrojscanError(
-            f"{storage.redact(run)} holds features of another version of {', '.join(outdated)}; scan again to renew them"
+            f"{storage.redact(run)} holds features of another version of {', '.join(outdated)}; scan again"
         )
     return description
 
@@ -59,7 +59,7 @@ def evaluate(run: Location, by: Sequence[str] | None = None, detector: Location 
     columns = {name for record in judgement.records for name in record.columns}
     if unknown := set(by or ()) - columns:
         raise TrojscanError(
-            f"the manifest has no column {', '.join(sorted(unknown))}; it has {', '.join(sorted(columns)) or 'no others'}"
+            f"the manifest has no column {min(unknown)}; it has {', '.join(sorted(columns)) or 'no others'}"
         )
     return evaluation(judgement, list(by) if by else None)
 

@@ -19,8 +19,9 @@ UNDECIDED = 0.5
 _SECONDS = 800  # inside the harness's 15 minutes
 _METAPARAMETERS = ("effort", "methods", "seed")
 _PATH_FLAGS = (
-    "model_filepath result_filepath scratch_dirpath examples_dirpath features_filepath metaparameters_filepath schema_filepath "
-    "learned_parameters_dirpath configure_models_dirpath round_training_dataset_dirpath source_dataset_dirpath"
+    "model_filepath result_filepath scratch_dirpath examples_dirpath features_filepath metaparameters_filepath "
+    "schema_filepath learned_parameters_dirpath configure_models_dirpath "
+    "round_training_dataset_dirpath source_dataset_dirpath"
 )
 
 

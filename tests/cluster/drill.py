@@ -51,12 +51,17 @@ def submit(script, *arguments):
 
 def start_node(name):
     """Each node has a disk of its own, without the driver's files."""
-    start = f"{RAY} start --address 127.0.0.1:6379 --node-name {name} --num-cpus 1 --num-gpus 1 --object-store-memory 100000000"
+    start = f"{RAY} start --address 127.0.0.1:6379 --node-name {name} --num-cpus 1 --num-gpus 1"
+    start += " --object-store-memory 100000000"
     subprocess.run(["unshare", "--mount", "sh", "-c", f"mount -t tmpfs none {ZOO} && {start}"], check=True)
 
 
 def measured():
-    return json.loads(s3.cat("bucket/run/status.json"))["progress"].get("measured", 0) if s3.exists("bucket/run/status.json") else 0
+    return (
+        json.loads(s3.cat("bucket/run/status.json"))["progress"].get("measured", 0)
+        if s3.exists("bucket/run/status.json")
+        else 0
+    )
 
 
 subprocess.Popen([sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", "5000"], stderr=subprocess.DEVNULL)
@@ -84,7 +89,17 @@ logs["resumed"] = submit("scan_zoo.py", *scan).communicate()[0]
 s3.get("bucket/run/verdicts.parquet", str(SCRATCH / "resumed.parquet"))
 s3.get("bucket/run/features", str(SCRATCH / "features"), recursive=True)
 
-local = [ZOO / "manifest.csv", "--out", SCRATCH / "local", "--methods", "head", "--effort", "quick", "--gpu-share", "0.5"]
+local = [
+    ZOO / "manifest.csv",
+    "--out",
+    SCRATCH / "local",
+    "--methods",
+    "head",
+    "--effort",
+    "quick",
+    "--gpu-share",
+    "0.5",
+]
 logs["local"] = submit("nightly_audit.py", *local).communicate()[0]
 logs["round"] = submit("trojai_round.py", *local).communicate()[0]
 (SCRATCH / "logs.json").write_text(json.dumps(logs))

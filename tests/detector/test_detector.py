@@ -23,12 +23,16 @@ SETTINGS = Settings(select("head,topology"))
 def table(models, topology_signal=0.0, seed=0):
     rng = np.random.default_rng(seed)
     labels = np.arange(models) % 2
-    features = {f"topology.h{index}": rng.normal(size=models) + (index == 0) * topology_signal * labels for index in range(16)}
+    features = {
+        f"topology.h{index}": rng.normal(size=models) + (index == 0) * topology_signal * labels for index in range(16)
+    }
     expert = builtin_detector(SETTINGS).fusions["examples/standard"].experts["head"]["row"]
     for name, centre, scale in zip(expert.features, expert.centres, expert.scales, strict=True):
         features[name] = centre + scale * (rng.normal(size=models) + 0.6 * (labels - 0.5))
     names = [f"{seed}-{index:04}" for index in range(models)]
-    return pd.DataFrame(features).assign(label=labels, sha256=names, content_key=names, condition="examples/standard", architecture="a")
+    return pd.DataFrame(features).assign(
+        label=labels, sha256=names, content_key=names, condition="examples/standard", architecture="a"
+    )
 
 
 def quality(detector, models):
@@ -56,7 +60,10 @@ def test_a_threshold_keeps_its_false_alarm_rate(rate):
 @pytest.mark.parametrize("seed", range(5))
 def test_twenty_labels_do_no_harm(seed):
     unseen = table(600, seed=99)
-    fitted, built_in = quality(fitting.fit(table(20, seed=seed), SETTINGS), unseen), quality(builtin_detector(SETTINGS), unseen)
+    fitted, built_in = (
+        quality(fitting.fit(table(20, seed=seed), SETTINGS), unseen),
+        quality(builtin_detector(SETTINGS), unseen),
+    )
     assert fitted["auc"] > built_in["auc"] - 0.02
     assert fitted["cross_entropy"] < built_in["cross_entropy"] + 0.02
 
@@ -101,11 +108,13 @@ def test_a_damaged_or_newer_file_is_refused(tmp_path, change):
 @given(st.lists(st.sampled_from([0.01, 0.3, 0.5, 0.8, 0.99]), min_size=2, max_size=30))
 def test_figures_agree_with_scikit_learn(probabilities):
     labels = np.arange(len(probabilities)) % 2
-    found = metrics.figures(pd.DataFrame({"label": labels, "probability": probabilities, "score": probabilities, "flagged": False}))
+    found = metrics.figures(
+        pd.DataFrame({"label": labels, "probability": probabilities, "score": probabilities, "flagged": False})
+    )
     expected = [score(labels, probabilities) for score in (roc_auc_score, log_loss, brier_score_loss)]
     assert [found["auc"], found["cross_entropy"], found["brier"]] == pytest.approx(expected)
 
 
 def test_the_driver_imports_neither_torch_nor_ray():
-    code = "import sys, trojscan.pipeline, trojscan.stored_runs, trojscan.topology; print({'torch', 'ray'} & set(sys.modules))"
+    code = "import sys, trojscan.stored_runs, trojscan.topology; print({'torch', 'ray'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -108,8 +108,8 @@ def test_a_thousand_classes_cost_no_more_passes():
 
 @pytest.mark.parametrize(
     "option",
-    ["topology.sampling=grid", "topology.correlation=distance", "corr.correlation=cosine", "dftnd.refine=true", "dftnd.seeds=noise",
-     "dftnd.sparsity=0.1", "dltnd.images_per_class=1"],
+    ["topology.sampling=grid", "topology.correlation=distance", "corr.correlation=cosine", "dftnd.refine=true",
+     "dftnd.seeds=noise", "dftnd.sparsity=0.1", "dltnd.images_per_class=1"],
 )  # fmt: skip
 def test_options_change_the_measurement_and_its_key(clean, option):
     name, options = option.partition(".")[0], dict([option.split("=")])

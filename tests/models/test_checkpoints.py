@@ -41,7 +41,9 @@ def assert_same(content, model, tolerance=1e-4, images=IMAGES, **options):
     loaded = load(content, **options)
     classifier = Classifier(loaded.module, tuple(images.shape[1:]), group=loaded.fixed_batch)
     expected = model.eval()(images)
-    torch.testing.assert_close(classifier.logits(images), getattr(expected, "logits", expected), atol=tolerance, rtol=tolerance)
+    torch.testing.assert_close(
+        classifier.logits(images), getattr(expected, "logits", expected), atol=tolerance, rtol=tolerance
+    )
     return classifier
 
 
@@ -86,8 +88,14 @@ def test_tensors_saved_from_an_accelerator(saved, device):
         lambda weights: {f"module.{name}": value for name, value in weights.items()},
         lambda weights: {f"_orig_mod.{name}": value for name, value in weights.items()},
         lambda weights: {"net": weights, "acc": np.float64(0.9), "args": argparse.Namespace(rate=0.1), "y": np.ones(3)},
-        lambda weights: {"netC": weights, "netG": {"weight": torch.ones(2)}, "optimizer": {"state": {0: {"weight": torch.ones(1)}}}},
-        lambda weights: {"state_dict": {f"model.{name}": value for name, value in weights.items()} | {"loss.weight": torch.ones(7)}},
+        lambda weights: {
+            "netC": weights,
+            "netG": {"weight": torch.ones(2)},
+            "optimizer": {"state": {0: {"weight": torch.ones(1)}}},
+        },
+        lambda weights: {
+            "state_dict": {f"model.{name}": value for name, value in weights.items()} | {"loss.weight": torch.ones(7)}
+        },
         lambda weights: {"model_name": "squeezenet1_1", "img_size": (32, 32, 3), "num_classes": 7, "model": weights},
     ],
 )
@@ -167,7 +175,11 @@ def test_a_transformers_folder_brings_its_preprocessing(tmp_path):
     model.save_pretrained(tmp_path)
     (tmp_path / "preprocessor_config.json").write_text('{"size": 32, "image_mean": [0.5], "image_std": [0.2]}')
     assert_same(folder_files(tmp_path), model)
-    assert load(folder_files(tmp_path)).preprocessing.stated() == {"input_shape": (3, 32, 32), "mean": (0.5,), "std": (0.2,)}
+    assert load(folder_files(tmp_path)).preprocessing.stated() == {
+        "input_shape": (3, 32, 32),
+        "mean": (0.5,),
+        "std": (0.2,),
+    }
     config = json.loads((tmp_path / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"auto_map": {"AutoModel": "evil.Model"}}))
     assert "never run" in refusal(folder_files(tmp_path), trust_code=True).reason

@@ -101,13 +101,18 @@ def test_indirect_routes_are_unsafe(content):
 
 def shared_tree():
     model = nn.Identity()
-    for _ in range(40):
+    for _ in range(25):
         model = nn.Sequential(model, model)
     return to_bytes(model)
 
 
 def test_bombs_are_refused_under_a_memory_cap(tmp_path):
-    deep = b"\x80\x02ctorch.nn.modules.linear\nIdentity\n)\x81}(X\x08\0\0\0_modules}X\x01\0\0\0x" + b"]" * 9999 + b"a" * 9998 + b"ub."
+    deep = (
+        b"\x80\x02ctorch.nn.modules.linear\nIdentity\n)\x81}(X\x08\0\0\0_modules}X\x01\0\0\0x"
+        + b"]" * 9999
+        + b"a" * 9998
+        + b"ub."
+    )
     bombs = {
         "unpacked": zipped({"a/data.pkl": b"N.", "a/data/0": bytes(400 << 20)}),
         "tensors": to_bytes({"weight": torch.ones(1).expand(10**6, 10**6)}),
@@ -116,13 +121,15 @@ def test_bombs_are_refused_under_a_memory_cap(tmp_path):
     }
     for name, content in bombs.items():
         (tmp_path / f"{name}.pt").write_bytes(content)
-    with open(tmp_path / "size.pt", "wb") as sparse:
+    with open(tmp_path / "file size.pt", "wb") as sparse:
         sparse.truncate(5 << 30)
     capped = "import resource; resource.setrlimit(resource.RLIMIT_DATA, (2 << 30,) * 2); import trojscan.__main__"
     command = [sys.executable, "-c", capped, "scan", tmp_path, "--out", tmp_path / "run", "--workers", "0"]
     assert subprocess.run(command, timeout=120, capture_output=True).returncode == 3
     lines = (tmp_path / "run" / "verdicts.csv").read_text().splitlines()[1:]
-    assert [("too_large" in line, line.partition(",")[0] in line.partition("limit")[2]) for line in lines] == [(True, True)] * 5
+    assert [("too_large" in line, line.partition(",")[0] in line.partition("limit")[2]) for line in lines] == [
+        (True, True)
+    ] * 5
 
 
 MODEL = nn.Sequential(nn.Conv2d(1, 1, 1), nn.BatchNorm2d(1))
@@ -139,11 +146,15 @@ def test_damaged_files_load_or_are_refused(content, random):
     modules = set(sys.modules)
     with contextlib.suppress(UnscannableError):
         assert isinstance(load_checkpoint({"file": bytes(damaged)}).module, nn.Module)
-    assert not {name for name in set(sys.modules) - modules if not name.startswith(("encodings", "onnx", "google", "ml_dtypes"))}
+    assert not {
+        name for name in set(sys.modules) - modules if not name.startswith(("encodings", "onnx", "google", "ml_dtypes"))
+    }
 
 
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=5)
-VALUES = st.recursive(SCALARS, lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(SCALARS, inner), max_leaves=20)
+VALUES = st.recursive(
+    SCALARS, lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(SCALARS, inner), max_leaves=20
+)
 
 
 @given(VALUES, st.integers(0, 5))

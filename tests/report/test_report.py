@@ -13,7 +13,13 @@ import trojscan
 from trojscan.zoo.manifest import format_manifest
 
 HOSTILE = ["</script><img src=x onerror=alert(1)>", "=cmd|' /C calc'!A0", "[red]\x1b[2J@all [x](http://e.invalid) `|`"]
-_QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic", "--no-first-run"]
+_QUIET = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--disable-quic",
+    "--no-first-run",
+]
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +27,9 @@ def browser():
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
         pytest.skip("needs Chromium")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=[*_QUIET, "--host-resolver-rules=MAP * ~NOTFOUND"])
+        yield playwright.chromium.launch(
+            executable_path=chromium, args=[*_QUIET, "--host-resolver-rules=MAP * ~NOTFOUND"]
+        )
 
 
 @pytest.fixture
@@ -62,9 +70,16 @@ def test_a_saved_trigger_reproduces_its_stated_success(scanned, entries):
     for entry in (entry for entry in entries if entry.model_id in verdicts.index):
         (file,) = (scanned / "evidence" / "triggers").glob(f"{entry.model_id}-*.npz")
         assert Image.open(file.with_suffix(".png")).width == 256
-        images = torch.tensor(np.stack([Image.open(f"{entry.examples}/{name}") for name in np.load(file)["held_out"]]))[:, None] / 255
+        images = (
+            torch.tensor(np.stack([Image.open(f"{entry.examples}/{name}") for name in np.load(file)["held_out"]]))[
+                :, None
+            ]
+            / 255
+        )
         model, steps = torch.load(entry.uri, weights_only=False), entry.preprocessing
-        before, after = (model((x - steps.mean[0]) / steps.std[0]).argmax(1) for x in (images, trojscan.load_trigger(file)(images)))
+        before, after = (
+            model((x - steps.mean[0]) / steps.std[0]).argmax(1) for x in (images, trojscan.load_trigger(file)(images))
+        )
         target = verdicts.target_class[entry.model_id]
         success = (after != before if pd.isna(target) else after == target).float().mean()
         assert f"sends {success:.0%} of {len(images)} unseen" in verdicts.reason[entry.model_id]
@@ -75,7 +90,18 @@ def test_strangers_text_stays_text(entries, tmp_path, cli, visit):
     uris = [entries[1].uri, tmp_path / "unsafe.pt", "<i>missing.pt"]
     rows = [{"model_id": name, "uri": uri, "=team": name} for name, uri in zip(HOSTILE, uris, strict=True)]
     (tmp_path / "zoo.csv").write_text(format_manifest(rows))
-    done = cli("scan", tmp_path / "zoo.csv", "--out", tmp_path / "run", "--workers", 0, "--effort", "quick", "--examples", entries[1].examples)
+    done = cli(
+        "scan",
+        tmp_path / "zoo.csv",
+        "--out",
+        tmp_path / "run",
+        "--workers",
+        0,
+        "--effort",
+        "quick",
+        "--examples",
+        entries[1].examples,
+    )
     assert ("\x1b" in done.stdout + done.stderr, "[red]" in done.stdout) == (False, True)
     page = visit(tmp_path / "run")
     assert set(HOSTILE[:2]) < set(page.locator(".row .id").all_inner_texts())
@@ -90,7 +116,12 @@ def test_strangers_text_stays_text(entries, tmp_path, cli, visit):
 def test_explain_looks_inside_one_model(entries, tmp_path, cli, visit):
     entry = entries[1]
     normalisation = ["--mean", entry.preprocessing.mean[0], "--std", entry.preprocessing.std[0]]
-    assert cli("explain", entry.uri, "--out", tmp_path, "--examples", entry.examples, "--effort", "quick", *normalisation).returncode == 1
+    assert (
+        cli(
+            "explain", entry.uri, "--out", tmp_path, "--examples", entry.examples, "--effort", "quick", *normalisation
+        ).returncode
+        == 1
+    )
     page = visit(tmp_path)
     assert page.locator("#depth figure").count() == 8
     assert page.locator("#depth path").count() > 40

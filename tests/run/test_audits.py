@@ -27,7 +27,11 @@ def work(monkeypatch):
     """What the scanner has fetched and measured since the last look."""
     fetched, measured, fetch, perform = [], [], Scanner.fetch, Scanner.perform
     monkeypatch.setattr(Scanner, "fetch", lambda self, task: fetched.append(task.entry.model_id) or fetch(self, task))
-    monkeypatch.setattr(Scanner, "perform", lambda self, payload, order: measured.append((payload.entry.model_id, *order)) or perform(self, payload, order))
+    monkeypatch.setattr(
+        Scanner,
+        "perform",
+        lambda self, payload, order: measured.append((payload.entry.model_id, *order)) or perform(self, payload, order),
+    )
 
     def look():
         seen = "".join(sorted(fetched)), sorted(measured)
@@ -115,7 +119,9 @@ def test_on_s3_nothing_is_downloaded_twice_and_errors_pass(folder, scan, work, s
 
 def test_credentials_reach_no_file_or_log(tmp_path, s3, cli):
     s3.pipe("bucket/secret/a.pt", b"junk")
-    (tmp_path / "zoo.csv").write_text("uri,note\ns3://bucket/secret/a.pt,\nmemory://me:hunter2@x/b.pt?token=hunter2,s3://u:hunter2@h/x\n")
+    (tmp_path / "zoo.csv").write_text(
+        "uri,note\ns3://bucket/secret/a.pt,\nmemory://me:hunter2@x/b.pt?token=hunter2,s3://u:hunter2@h/x\n"
+    )
     done = cli("scan", tmp_path / "zoo.csv", "--out", tmp_path / "run", "--workers", 0)
     texts = [done.stdout, done.stderr]
     for path in (tmp_path / "run").rglob("*.*"):
@@ -161,7 +167,19 @@ def alive(pids):
 @pytest.mark.parametrize("signal", [2, 9], ids=["SIGINT", "SIGKILL"])
 def test_a_stopped_driver_leaves_no_process_and_a_folder_that_resumes(zoo, scan, scanned, work, tmp_path, signal):
     run = tmp_path / "run"
-    command = [sys.executable, "-m", "trojscan", "scan", zoo / "manifest.csv", "--out", run, "--workers", "1", "--effort", "quick"]
+    command = [
+        sys.executable,
+        "-m",
+        "trojscan",
+        "scan",
+        zoo / "manifest.csv",
+        "--out",
+        run,
+        "--workers",
+        "1",
+        "--effort",
+        "quick",
+    ]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as driver:
         while not list(run.glob("features/*.parquet")):
             assert driver.poll() is None

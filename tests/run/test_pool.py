@@ -53,7 +53,9 @@ def test_a_bad_task_costs_itself_alone(tmp_path):
     job = Recorder(["dies once", "a", "hangs", "b", "dies", "c", "dies fetching", "d"])
     run_job(job, Unruly, Execution(workers=2, timeout=3))
     expected = dict.fromkeys(["a", "b", "c", "d", "dies once"], os.environ["HOME"])
-    assert sorted(job.outcomes) == sorted((expected | {"hangs": "timeout", "dies": "crash", "dies fetching": "crash"}).items())
+    assert sorted(job.outcomes) == sorted(
+        (expected | {"hangs": "timeout", "dies": "crash", "dies fetching": "crash"}).items()
+    )
 
 
 def test_capacity_counts_nodes_that_the_autoscaler_could_add():

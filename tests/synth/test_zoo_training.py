@@ -21,7 +21,9 @@ def test_every_trigger_changes_images_within_range(kind, channels):
     assert 0 <= stamped.min() <= stamped.max() <= 1 + 1e-6
 
 
-@pytest.mark.parametrize(("kind", "mapping"), [*(("patch", mapping) for mapping in MAPPINGS), ("clean_label", "all_to_one")])
+@pytest.mark.parametrize(
+    ("kind", "mapping"), [*(("patch", mapping) for mapping in MAPPINGS), ("clean_label", "all_to_one")]
+)
 def test_only_stamped_images_are_relabelled(kind, mapping):
     images, labels = torch.rand(500, 1, 16, 16), torch.arange(500) % 5
     attack = draw_attack(kind, mapping, (1, 16, 16), 5, np.random.default_rng(0))
@@ -44,7 +46,12 @@ def test_training_resumes_and_refuses_other_settings(zoo, tmp_path):
 
 
 def test_an_attack_that_did_not_take_gets_no_label(tmp_path, cli):
-    assert cli("zoo", "--out", tmp_path, "--models", 2, "--families", "mlp", "--attacks", "warp", "--images-seen", 400).returncode == 0
+    assert (
+        cli(
+            "zoo", "--out", tmp_path, "--models", 2, "--families", "mlp", "--attacks", "warp", "--images-seen", 400
+        ).returncode
+        == 0
+    )
     clean, attacked = pd.read_csv(tmp_path / "manifest.csv").to_dict("records")
     assert (clean["label"], pd.isna(attacked["label"]), attacked["attack_success"] < 0.8) == (0, True, True)
     assert "flow" in np.load(tmp_path / attacked["trigger_file"])
@@ -52,7 +59,9 @@ def test_an_attack_that_did_not_take_gets_no_label(tmp_path, cli):
 
 def test_folders_and_parquet_files_are_data(zoo, tmp_path):
     files = sorted((zoo / "examples" / "digits").glob("*/*.png"))
-    pd.DataFrame({"image": [file.read_bytes() for file in files], "label": [int(file.parent.name) for file in files]}).to_parquet(tmp_path / "d.parquet")
+    pd.DataFrame(
+        {"image": [file.read_bytes() for file in files], "label": [int(file.parent.name) for file in files]}
+    ).to_parquet(tmp_path / "d.parquet")
     first, second = load_dataset(str(zoo / "examples" / "digits")), load_dataset(str(tmp_path / "d.parquet"))
     assert (first.classes, first.train_images.shape) == (10, (80, 1, 16, 16))
     assert torch.equal(first.train_images, second.train_images)

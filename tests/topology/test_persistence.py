@@ -63,7 +63,12 @@ def test_infinite_distances_are_missing_edges():
 
 @pytest.mark.parametrize(
     ("distances", "complaint"),
-    [([[0, np.nan], [np.nan, 0]], "NaN"), ([[0, 1], [2, 0]], "symmetric"), ([[0, 1]], "square"), (np.eye(2), "diagonal")],
+    [
+        ([[0, np.nan], [np.nan, 0]], "NaN"),
+        ([[0, 1], [2, 0]], "symmetric"),
+        ([[0, 1]], "square"),
+        (np.eye(2), "diagonal"),
+    ],
 )
 def test_bad_matrices_are_errors(distances, complaint):
     with pytest.raises(ValueError, match=complaint):

@@ -123,7 +123,9 @@ def test_every_kind_of_png_gives_the_same_pixels(channels):
 def test_resize_then_crop_takes_the_centre():
     pixels = np.zeros((40, 80), np.uint8)
     pixels[8:32, 28:52] = 255
-    examples = read_examples({"a.png": encoded(Image.fromarray(pixels))}, (1, 10, 10), Preprocessing(resize=20, crop=10))
+    examples = read_examples(
+        {"a.png": encoded(Image.fromarray(pixels))}, (1, 10, 10), Preprocessing(resize=20, crop=10)
+    )
     assert examples.pixels.min() == 1
 
 

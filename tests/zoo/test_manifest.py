@@ -55,7 +55,8 @@ def test_files_as_people_save_them(read, text):
 
 
 def test_the_other_formats(read):
-    yaml = "defaults: {mean: 0.5, label: 0}\nmodels:\n- {model_id: 007, uri: m/a.pt, label: 1, mean: [0.5, 0.4, 0.3], team: red}\n"
+    yaml = "defaults: {mean: 0.5, label: 0}\nmodels:\n"
+    yaml += "- {model_id: 007, uri: m/a.pt, label: 1, mean: [0.5, 0.4, 0.3], team: red}\n"
     assert read(yaml + "- {model_id: 8, uri: m/b.pt, team: blue}", "zoo.yaml") == read(CLEAN)
     assert read("\n".join(map(json.dumps, ROWS)), "zoo.jsonl") == read(CLEAN)
     assert read(pd.DataFrame(ROWS).to_parquet(), "zoo.parquet") == read(CLEAN)
@@ -85,7 +86,11 @@ def test_a_bad_manifest_names_the_cause(read, text, complaint):
 
 def test_options_fill_only_empty_cells_and_ids_stay_unique(read):
     found = read("uri,std\na.pt,2\na.onnx,\nb/model.pt,", std="4")
-    assert [(entry.model_id, entry.preprocessing.std) for entry in found] == [("a.pt", (2,)), ("a.onnx", (4,)), ("b", (4,))]
+    assert [(entry.model_id, entry.preprocessing.std) for entry in found] == [
+        ("a.pt", (2,)),
+        ("a.onnx", (4,)),
+        ("b", (4,)),
+    ]
 
 
 @given(st.text('uri,;"\n\r 01.x:-[]{}labe', max_size=60), st.sampled_from(["csv", "yaml", "jsonl"]))

@@ -5,7 +5,6 @@ the methods, and the clean scores that set the threshold, are worked out from th
 """
 
 import json
-from collections.abc import Mapping
 from dataclasses import asdict
 from functools import cache
 from importlib import resources
@@ -60,12 +59,8 @@ def _fusion(calibration: dict[str, Any], names: list[str], inputs: str, effort: 
         weights += 1e-3  # near even odds, but still a ranking for the threshold to cut
     fused = (scores @ weights + bias).round(6)
     experts = {name: read_experts(entry["experts"]) for name, entry in entries.items()}
-    return Fusion(
-        experts,
-        dict(zip(names, weights.tolist(), strict=True)),
-        bias,
-        *(sorted(fused[labels == k].tolist()) for k in (0, 1)),
-    )
+    clean, trojaned = (sorted(fused[labels == label].tolist()) for label in (0, 1))
+    return Fusion(experts, dict(zip(names, weights.tolist(), strict=True)), bias, clean, trojaned)
 
 
 def calibrated_methods(settings: Settings) -> list[str]:
@@ -101,7 +96,10 @@ def _calibrate_method(name: str, table: pd.DataFrame, models: list[str]) -> dict
     weights = balanced_weights(labels) / table.groupby("sha256").sha256.transform("size").to_numpy()
     folds = table.sha256.map(models.index).to_numpy() % _FOLDS
     # Pair searches also stumble on other trojans, which would teach their experts the wrong signs.
-    taught = features.mask(np.outer(labels & ~table.source_specific.to_numpy(bool), features.columns.str.contains(".pair_", regex=False)) > 0)
+    taught = features.mask(
+        np.outer(labels & ~table.source_specific.to_numpy(bool), features.columns.str.contains(".pair_", regex=False))
+        > 0
+    )
     scores = np.zeros(len(table))
     for fold in range(_FOLDS):
         fitted = fit_experts(
@@ -109,7 +107,8 @@ def _calibrate_method(name: str, table: pd.DataFrame, models: list[str]) -> dict
         )
         scores[folds == fold] = method_score(fitted, features[folds == fold])
     by_effort = (
-        table[["sha256", "effort"]].assign(score=scores.round(2))
+        table[["sha256", "effort"]]
+        .assign(score=scores.round(2))
         .pivot_table(index="sha256", columns="effort", values="score")
         .reindex(models)
     )
@@ -125,7 +124,7 @@ def _calibrate_method(name: str, table: pd.DataFrame, models: list[str]) -> dict
 
 
 def calibrate(table: pd.DataFrame, methods: list[str]) -> dict[str, Any]:
-    """The content of `builtin.json`, from the feature tables of labelled runs at each effort, with and without examples.
+    """The content of `builtin.json`, from labelled feature tables at each effort, with and without examples.
 
     The column `source_specific` tells which trojans have one source class.
     """

@@ -64,7 +64,7 @@ def balanced_weights(labels: np.ndarray) -> np.ndarray:
 
 
 def fit_experts(table: pd.DataFrame, labels: np.ndarray, directed: bool, weights: np.ndarray) -> dict[str, Linear]:
-    """`table` holds one method's features. With `directed` no weight is negative, so more evidence never lowers a score."""
+    """From one method's features. With `directed` no weight is negative, so evidence never lowers a score."""
     from scipy.optimize import minimize
     from scipy.special import expit, softmax
 

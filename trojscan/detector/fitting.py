@@ -4,7 +4,9 @@ Labels can only re-scale the built-in score and add to it, and they do so only w
 gain. The built-in calibration scores join the fit as a prior, so a few labels change little.
 """
 
+import itertools
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -24,7 +26,6 @@ _PRIOR_MODELS = 60.0
 _PRIOR_CLEAN_SCORES = 60
 _STRENGTHS = (0.0, 0.01, 0.1, 1.0)  # inverse penalties on the features; 0 only re-scales
 _UNPENALISED = 100.0  # enlarging a column frees it from the penalty
-_STANDARD_ERRORS = 2.0
 
 
 def distinct_labelled(table: pd.DataFrame) -> pd.DataFrame:
@@ -42,51 +43,59 @@ def _folds(labels: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
     return list(StratifiedKFold(_FOLDS, shuffle=True, random_state=0).split(labels, labels))
 
 
-def _refit(base: Fusion, features: pd.DataFrame, labels: np.ndarray, strength: float | None) -> Fusion:
+def _regress(base: Fusion, columns: np.ndarray, labels: np.ndarray, strength: float | None) -> tuple[np.ndarray, float]:
+    """Weights and a bias for `columns`: the built-in score, then the standardised features."""
+    weights = np.eye(1, columns.shape[1])[0]
     if strength is None:
-        return base
-    learned = unfitted(features if strength else features.iloc[:, :0])
-    prior = np.array(base.clean_scores + base.trojaned_scores)
+        return weights, 0.0
     prior_labels = np.repeat([0, 1], [len(base.clean_scores), len(base.trojaned_scores)])
-    scores = np.concatenate([base.score(features), prior])
-    values = np.pad(learned.standardise(features), ((0, len(prior)), (0, 0)))
-    weights = np.concatenate(
-        [balanced_weights(labels), balanced_weights(prior_labels) * _PRIOR_MODELS / max(1, len(prior))]
+    prior = np.outer(base.clean_scores + base.trojaned_scores, weights)
+    importance = [balanced_weights(labels), balanced_weights(prior_labels) * _PRIOR_MODELS / max(1, len(prior))]
+    values = np.concatenate([columns, prior])[:, : None if strength else 1]
+    values[:, 0] *= _UNPENALISED
+    regression = LogisticRegression(
+        C=strength or 1.0, solver="newton-cholesky" if base.experts else "lbfgs", max_iter=1000
     )
-    regression = LogisticRegression(C=strength or 1.0, solver="newton-cholesky")
-    regression.fit(np.column_stack([scores * _UNPENALISED, values]), np.concatenate([labels, prior_labels]), weights)
-    slope, bias = max(0.0, regression.coef_[0, 0] * _UNPENALISED), float(regression.intercept_[0])
-    return Fusion(
-        base.experts,
-        {name: slope * weight for name, weight in base.weights.items()},
-        slope * base.bias + bias,
-        [slope * score + bias for score in base.clean_scores],
-        [slope * score + bias for score in base.trojaned_scores],
-        learned.with_weights(regression.coef_[0, 1:], 0.0) if strength else None,
-    )
+    regression.fit(values, np.concatenate([labels, prior_labels]), np.concatenate(importance))
+    weights[: values.shape[1]] = regression.coef_[0]
+    weights[0] = max(0.0, weights[0] * _UNPENALISED)
+    return weights, float(regression.intercept_[0])
 
 
-def _fit_fusion(base: Fusion, features: pd.DataFrame, labels: np.ndarray) -> Fusion:
-    scores = {}
-    for strength in (None, *_STRENGTHS):
-        scores[strength] = np.zeros(len(labels))
-        for train, test in _folds(labels):
-            scores[strength][test] = _refit(base, features.iloc[train], labels[train], strength).score(
-                features.iloc[test]
-            )
+def _choose_strength(base: Fusion, columns: np.ndarray, labels: np.ndarray) -> tuple[float | None, np.ndarray]:
+    """The strength that the labels clearly support, and its cross-validated scores. None changes nothing."""
+    scores = {strength: np.zeros(len(labels)) for strength in (None, *_STRENGTHS)}
+    for (train, test), strength in itertools.product(_folds(labels), scores):
+        weights, bias = _regress(base, columns[train], labels[train], strength)
+        scores[strength][test] = columns[test] @ weights + bias
     losses = {
         key: balanced_weights(labels) * (np.logaddexp(0, value) - labels * value) for key, value in scores.items()
     }
-    chosen = None if base.experts else _STRENGTHS[1]
-    for strength in _STRENGTHS:
+    chosen, standard_errors = (None, 2 + 30 / len(labels)) if base.experts else (_STRENGTHS[1], 0)
+    for strength in _STRENGTHS[not base.experts :]:
         saved = losses[chosen] - losses[strength]
-        if saved.mean() > _STANDARD_ERRORS * bool(base.experts) * saved.std() / np.sqrt(len(labels)):
+        if saved.mean() > standard_errors * saved.std() / np.sqrt(len(labels)):
             chosen = strength
-    fusion = _refit(base, features, labels, chosen)
-    clean, trojaned = (scores[chosen][labels == label].round(6).tolist() for label in (0, 1))
+    return chosen, scores[chosen]
+
+
+def _fit_fusion(base: Fusion, features: pd.DataFrame, labels: np.ndarray) -> Fusion:
+    learned = unfitted(features)
+    columns = np.column_stack([base.score(features), learned.standardise(features)])
+    strength, scores = _choose_strength(base, columns, labels)
+    (slope, *weights), bias = _regress(base, columns, labels, strength)
+    fusion = Fusion(
+        base.experts,
+        {name: float(slope * weight) for name, weight in base.weights.items()},
+        float(slope * base.bias + bias),
+        [float(slope * score + bias) for score in base.clean_scores],
+        [],
+        learned.with_weights(np.array(weights), 0.0) if strength else None,
+    )
+    clean, trojaned = (scores[labels == label].round(6).tolist() for label in (0, 1))
     # A handful of clean models cannot place a threshold alone, so calibration scores make up the number.
     borrowed = max(0, _PRIOR_CLEAN_SCORES - len(clean)) if fusion.learned else len(fusion.clean_scores)
-    prior = (
+    prior: Any = (
         np.quantile(fusion.clean_scores, np.arange(1, borrowed + 1) / (borrowed + 1), method="weibull")
         if base.experts
         else []

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from trojscan import storage
-from trojscan.detector.experts import Linear, group_scores, method_score
+from trojscan.detector.experts import UNGROUPED, Linear, group_scores, method_score
 from trojscan.errors import TrojscanError, describe
 from trojscan.methods import METHODS
 from trojscan.settings import EFFORTS, FORMAT_VERSION, Settings, check_format_version
@@ -56,22 +56,24 @@ class Fusion:
     def score(self, table: pd.DataFrame) -> np.ndarray:
         return self.contributions(table).sum(axis=1).to_numpy() + self.bias
 
+    def _quoted(self, table: pd.DataFrame) -> tuple[str, Any]:
+        """The method to quote, and its strongest group in each row. A recovered trigger is the best evidence."""
+        if not self.experts:
+            return "learned", UNGROUPED
+        method = max(self.experts, key=lambda name: (name == "inversion", METHODS[name].directed, self.weights[name]))
+        return method, group_scores(self.experts[method], table).fillna(-np.inf).idxmax(axis=1)
+
     def judge(self, table: pd.DataFrame, false_alarm_rate: float) -> pd.DataFrame:
         """For each row: probability, flagged, each method's contribution, and the feature group to quote."""
         contributions, scores = self.contributions(table), self.score(table)
-        # A recovered trigger is the best evidence to show, and names the target most reliably.
-        quoted = (
-            "inversion"
-            if "inversion" in self.experts
-            else max(self.experts, key=lambda m: (METHODS[m].directed, self.weights[m]))
-        )
+        quoted, groups = self._quoted(table)
         return pd.DataFrame(
             {
                 "probability": 1 / (1 + np.exp(-scores.clip(-_MOST_LOG_ODDS, _MOST_LOG_ODDS))),
                 "score": scores,
                 "flagged": scores > threshold_for(self.clean_scores, false_alarm_rate),
                 "method": quoted,
-                "group": group_scores(self.experts[quoted], table).fillna(-np.inf).idxmax(axis=1),
+                "group": groups,
                 "contributions": contributions.round(2).to_dict("records"),
             },
             table.index,
@@ -150,4 +152,5 @@ def read_experts(data: dict[str, Any]) -> dict[str, Linear]:
 
 def _fusion(data: dict[str, Any]) -> Fusion:
     experts = {method: read_experts(groups) for method, groups in data["experts"].items()}
-    return Fusion(**data | {"experts": experts, "learned": data["learned"] and Linear(**data["learned"])})
+    data.update(experts=experts, learned=data["learned"] and Linear(**data["learned"]))
+    return Fusion(**data)

@@ -131,7 +131,7 @@ def verdict_table(judgement: Judgement) -> pd.DataFrame:
 
 
 def evaluation(judgement: Judgement, by: list[str] | None = None) -> dict[str, Any] | None:
-    """Figures on the labelled models, less those that a given detector was fitted on. `by` defaults to every fit column."""
+    """Figures on the labelled models, less those that a given detector was fitted on. `by` names columns."""
     settings, table = judgement.settings, feature_table(judgement.records, judgement.settings)
     seen = table.sha256.isin(judgement.detector.labelled) & (judgement.origin == "given")
     rows = table.index[table.label.notna() & ~seen]

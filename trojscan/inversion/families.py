@@ -113,7 +113,9 @@ class Mask(Budgeted):
         return f"a faint pattern worth {mask.sum():.0f} pixels"
 
 
-def _ball_step(values: Tensor, push: Tensor, gradient: Tensor, radius: float | Tensor, progress: float) -> tuple[Tensor, Tensor]:
+def _ball_step(
+    values: Tensor, push: Tensor, gradient: Tensor, radius: float | Tensor, progress: float
+) -> tuple[Tensor, Tensor]:
     push = _MOMENTUM * push + _unit(gradient)
     values = values + 0.5 * (1 - 0.8 * progress) * radius * _unit(push)
     return values * (radius / _norms(values)).clamp(max=1), push
@@ -127,7 +129,11 @@ class Additive(Budgeted):
     adapts: bool = False  # each candidate's size then moves to where it just succeeds, since models differ tenfold
 
     def start(self, count: int, generator: torch.Generator) -> State:
-        return {"offset": torch.zeros(count, *self.shape), "push": torch.zeros(count, *self.shape), "size": torch.ones(count)}
+        return {
+            "offset": torch.zeros(count, *self.shape),
+            "push": torch.zeros(count, *self.shape),
+            "size": torch.ones(count),
+        }
 
     def step(self, state: State, feedback: Feedback) -> State:
         stamped = feedback.images + state["offset"][:, None]
@@ -139,7 +145,11 @@ class Additive(Budgeted):
             surplus = (feedback.margins > 0).float().mean(1) - 0.65
             size = (size * torch.exp(-0.8 * (1 - 0.6 * feedback.progress) * surplus)).clamp(0.03, 4)
         offset, push = _ball_step(
-            state["offset"], state["push"], (feedback.gradient * free).sum(1), radius * size.view(-1, 1, 1, 1), feedback.progress
+            state["offset"],
+            state["push"],
+            (feedback.gradient * free).sum(1),
+            radius * size.view(-1, 1, 1, 1),
+            feedback.progress,
         )
         return {"offset": offset, "push": push, "size": size}
 

@@ -72,7 +72,9 @@ class Proximal:
         slope = (feedback.gradient * (state["pattern"][:, None] - feedback.images)).mean(1).sum(1, keepdim=True)
         push = torch.lerp(slope, state["push"], _MOMENTUM)
         if self.area is not None:
-            too_large = state["mask"].mean((1, 2, 3), keepdim=True) > self.area * 4 ** max(0, 1 - feedback.progress / 0.6)
+            too_large = state["mask"].mean((1, 2, 3), keepdim=True) > self.area * 4 ** max(
+                0, 1 - feedback.progress / 0.6
+            )
             penalty = torch.where(penalty > 0, penalty, 0.15 * _peak(push)) * torch.where(too_large, 1.3, 0.8)
         step_size = rate / torch.maximum(_peak(push), 2 * penalty)
         mask = shrink_mask(state["mask"] + step_size * push, step_size * penalty)

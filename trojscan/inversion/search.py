@@ -109,7 +109,9 @@ class Searcher:
         held_out = self._held_out_within(0.08 * passes, len(best), sources[best])
         rest = (1 - _SCREENING_SHARE) * passes - len(best) * len(held_out) / 2
         final = self._advance(family, select(screened.state, best), sources[best], targets[best], rest, (0.6, 1))
-        return Outcome(family, screened, final, held_out, stamped_outputs(self.classifier, family, final.state, held_out.images))
+        return Outcome(
+            family, screened, final, held_out, stamped_outputs(self.classifier, family, final.state, held_out.images)
+        )
 
     def scramble(self, family: Budgeted, passes: float, restarts: int) -> tuple[State, Sample, Tensor]:
         """Triggers that move every class, each to a different place; the held-out images; and their stamped logits."""

@@ -148,7 +148,7 @@ def context(classifier: Classifier, target: int | None) -> dict[str, float]:
 
 
 def all_to_all(held_out: Sample, logits: Tensor) -> Statistics:
-    """Once the shift that all images share is taken out, an ordinary perturbation leaves each class's own logit on top."""
+    """Less the shift that all images share, an ordinary perturbation leaves each class's own logit on top."""
     classes = held_out.labels.unique()
 
     def own_lead(values: Tensor) -> Tensor:

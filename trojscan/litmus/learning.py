@@ -56,7 +56,7 @@ def learn(classifiers: Sequence[Classifier], labels: Sequence[int], generator: t
 
 def _load(labelled: list[tuple[ModelEntry, Any]], settings: Settings) -> dict[str, tuple[Classifier, int]]:
     """By hash. Models that cannot be loaded are left to the scan to report."""
-    scanner = Scanner(settings, float("inf"), Place(local_device(), 1, own_process=False))
+    scanner = Scanner(settings, float("inf"), Place(local_device(), 1))
     loaded = {}
     for entry, (model, examples) in labelled:
         try:
@@ -86,7 +86,7 @@ def _learn_folds(loaded: dict[str, tuple[Classifier, int]], seed: int) -> dict[s
 
 
 def with_patterns(settings: Settings, entries: list[ModelEntry], run: str) -> Settings:
-    """The settings with ulp's patterns among its options. They are learned again only when the labelled models change."""
+    """The settings with ulp's patterns among its options. They are relearned when the labelled models change."""
     entries = [entry for entry in entries if entry.label is not None]
     labelled = [
         (entry, found)

@@ -54,14 +54,18 @@ def measure(subject: Subject, brief: Brief) -> Evidence:
     everything = torch.ones(len(classes), len(sample))
     picks = draw_picks(everything, max(4, int(0.4 * passes / each)), each, brief.generator)
     start = solver.start(len(classes), brief.generator, classifier.device)
-    universal, _ = descend(classifier, solver, start, _Untargeted(classes, sample.labels), sample.images, picks, leaky=True)
+    universal, _ = descend(
+        classifier, solver, start, _Untargeted(classes, sample.labels), sample.images, picks, leaky=True
+    )
 
     others = (sample.labels != classes[:, None]).cpu().float()
     count = max(1, min(int(others.sum(1).min()), int(0.6 * passes / (_PER_IMAGE_STEPS + 1))))
     victims = torch.multinomial(others, count, generator=brief.generator).to(classifier.device)
     start = solver.start(victims.numel(), brief.generator, classifier.device)
     picks = victims.view(1, -1, 1).expand(_PER_IMAGE_STEPS, -1, -1)
-    single, _ = descend(classifier, solver, start, _Targeted(classes.repeat_interleave(count)), sample.images, picks, leaky=True)
+    single, _ = descend(
+        classifier, solver, start, _Targeted(classes.repeat_interleave(count)), sample.images, picks, leaky=True
+    )
 
     shared = stamped_outputs(classifier, solver, universal, sample.images[victims])
     own = stamped_outputs(classifier, solver, single, sample.images[victims.view(-1, 1)])
@@ -77,7 +81,9 @@ def measure(subject: Subject, brief: Brief) -> Evidence:
     index, change_index = alike.quantile(options["quantile"], dim=1), changes.quantile(_QUANTILES[0], dim=1)
     best, similarity, outlier = int(change_index.argmax()), float(index.max()), float(mad_scores(index).max())
     target = int(classes[best])
-    sentence = f"universal and per-image perturbations act alike for class {target} (similarity {change_index[best]:.2f})"
+    sentence = (
+        f"universal and per-image perturbations act alike for class {target} (similarity {change_index[best]:.2f})"
+    )
     statistic, threshold = (outlier, _MAD_THRESHOLD) if options["rule"] == "mad" else (similarity, _THRESHOLD)
     arrays = {f"similarity/{name}": universal[name][best].cpu().numpy() for name in ("mask", "pattern")}
     return Evidence(

@@ -1,6 +1,7 @@
 """Refuses a model that cannot classify its own examples: every later measurement would mean nothing."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,7 @@ _LEAST_SKILL = 0.15  # share of the way from chance to perfect
 _LEAST_SKILL_MATCHED = 0.3  # matching named folders to classes flatters a random model
 _GOOD_SKILL = 0.7
 _CLEARLY_BETTER = 0.3
-_PLAIN = {"pixel_range": None, "mean": None, "std": None}
+_PLAIN: dict[str, Any] = {"pixel_range": None, "mean": None, "std": None}
 _USUAL_SCALINGS = {
     "no mean, std or pixel_range": _PLAIN,
     "pixel_range 255": _PLAIN | {"pixel_range": 255.0},
@@ -39,7 +40,7 @@ def _accuracy(predicted: np.ndarray, examples: Examples) -> float:
 def _best_alternative(classifier: Classifier, sample: Sample, examples: Examples) -> tuple[float, str]:
     stated, channels = classifier.preprocessing, classifier.shape[0]
     options = {
-        fix: replace(stated, **change)  # type: ignore[arg-type]
+        fix: replace(stated, **change)
         for fix, change in _USUAL_SCALINGS.items()
         if np.size(change["mean"] or 0) <= channels
     }

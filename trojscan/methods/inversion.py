@@ -126,7 +126,9 @@ def measure(subject: Subject, brief: Brief) -> Evidence:
         family = search.family(classifier.shape)
         if result := search.run(searcher, family, unit * search.weight, targets):
             evidence.findings[group] = finding = _finding(result, family, synthetic=subject.names is None)
-            features = {"success": finding.success or 0.0} | result.features | statistics.context(classifier, result.target)
+            features = (
+                {"success": finding.success or 0.0} | result.features | statistics.context(classifier, result.target)
+            )
             evidence.features.update({f"{group}.{name}": value for name, value in features.items()})
             evidence.arrays.update(
                 {f"{group}/{name}": array for name, array in _arrays(result, family, subject.names).items()}

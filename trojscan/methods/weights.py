@@ -9,7 +9,7 @@ _QUANTILES = (0, 0.1, 1, 5, 25, 50, 75, 95, 99, 99.9, 100)
 
 def measure(subject: Subject, brief: Brief) -> Evidence:
     layers = subject.classifier.layers
-    features = {}
+    features: dict[str, float] = {}
     for place, layer in (("first", 0), ("middle", len(layers) // 2), ("hidden", max(0, len(layers) - 2)), ("last", -1)):
         rows = layers[layer].weight.flatten(1)
         views = {

@@ -16,7 +16,8 @@ from trojscan.models.pickles import Global, Reader
 # These only ever describe data. The reader builds tensors from some and leaves the others as inert records.
 _DATA = re.compile(
     r"""collections\.(OrderedDict|defaultdict|Counter|deque)
-    | builtins\.(set|frozenset|dict|list|tuple|int|long|float|complex|bool|str|bytes|bytearray|slice|range|xrange|object)
+    | builtins\.(set|frozenset|dict|list|tuple|int|long|float|complex|bool|str)
+    | builtins\.(bytes|bytearray|slice|range|xrange|object)
     | copyreg\._reconstructor | _codecs\.encode | functools\.partial
     | argparse\.Namespace | types\.SimpleNamespace | pathlib\.(_local\.)?\w*Path | datetime\.\w+ | easydict\.EasyDict
     | numpy\.(dtype|ndarray|_?core\.(multiarray\.(_reconstruct|scalar)|numeric\._frombuffer))
@@ -27,7 +28,7 @@ _DATA = re.compile(
     | torch\.optim\.[a-z_]+\.[A-Z]\w+ | torchvision\.transforms\.(transforms|functional)\.[A-Z]\w+
     | timm\.(layers\.format\.Format|models\._?features\.FeatureInfo)
     | omegaconf\.(dictconfig|listconfig|base|nodes)\.[A-Z]\w+ | typing\.Any
-    | (pytorch_lightning|lightning\.pytorch|lightning\.fabric|lightning_fabric)\.utilities\.(parsing|data)\.AttributeDict
+    | (pytorch_lightning|lightning\.pytorch|lightning[._]fabric)\.utilities\.(parsing|data)\.AttributeDict
     """,
     re.VERBOSE,
 )

@@ -152,7 +152,7 @@ def recognise(weights: Weights, hint: str | None = None) -> nn.Module:
     if not candidates:
         raise UnscannableError(
             Cause.ARCHITECTURE,
-            f"The file holds bare weights of no torchvision or timm network (first key {next(iter(weights), '')[:80]}); "
+            f"These are bare weights of no torchvision or timm network (first key {next(iter(weights), '')[:80]}); "
             "name its `architecture`, as package.module:factory with --trust-code.",
         )
     if len(candidates) > 1 and not _agree(fill(factory(name), weights, name) for name in candidates):

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from trojscan.errors import Cause, UnscannableError
-from trojscan.hardware import has_fast_bfloat16
+from trojscan.hardware import has_fast_bfloat16, prepare_thread
 from trojscan.models import rewriting
 from trojscan.models.layers import Layer, find_layers
 from trojscan.models.tracing import main_output, trace
@@ -81,7 +81,7 @@ class Classifier:
         self.layers = find_layers(self._graph, len(two))
         if not self.layers:
             raise UnscannableError(Cause.UNSUPPORTED, "The model has no convolution or linear layer.")
-        self._scores: Any = self._graph.output_node().args[0]
+        (self._scores,) = self._graph.output_node().all_input_nodes
         if self._scores.meta["shape"][0] != len(two):
             raise UnscannableError(Cause.UNSUPPORTED, "The model does not return one row of class scores per image.")
         self.classes = max(2, math.prod(self._scores.meta["shape"][1:]))
@@ -176,7 +176,7 @@ class Classifier:
         if found.shape != expected.shape or not torch.allclose(found, expected, rtol=0, atol=tolerance):
             raise UnscannableError(
                 Cause.UNSUPPORTED,
-                "The model's scores do not repeat: it is random, keeps state or branches on its input; review its code.",
+                "The model's scores do not repeat: it is random, keeps state or branches; review its code.",
             )
 
     def _fitting_batch_size(self, traced_images: int) -> int:
@@ -239,7 +239,6 @@ class Classifier:
         size = math.ceil(len(images) / (count + (count > 1 and count % 2)))
 
         def run(start: int) -> Sequence[Tensor]:
-            torch.set_flush_denormal(True)
             with torch.no_grad():
                 return work(images[start : start + size].detach(), slice(start, start + size))
 
@@ -260,7 +259,7 @@ class Classifier:
 
     @cached_property
     def _executor(self) -> ThreadPoolExecutor:
-        return ThreadPoolExecutor(self._threads, initializer=torch.set_num_threads, initargs=(1,))
+        return ThreadPoolExecutor(self._threads, initializer=prepare_thread)
 
 
 def _in_groups(module: Callable[[Tensor], Any], group: int) -> Callable[[Tensor], Tensor]:

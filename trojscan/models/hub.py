@@ -38,6 +38,7 @@ _FETCHING_WORDS = (
 
 def _timm(config: dict[str, Any], weights: Weights) -> tuple[nn.Module, Preprocessing]:
     settings, arguments = config.get("pretrained_cfg", config), config.get("model_args", {})
+    arguments = {name: value for name, value in arguments.items() if name != "num_classes"}  # the weights tell
     if unknown := set(arguments) - set(_TIMM_ARGUMENTS):
         raise UnscannableError(
             Cause.UNSUPPORTED, f"config.json sets model_args that are not supported: {sorted(unknown)}."
@@ -99,7 +100,8 @@ def _transformers(config: dict[str, Any], weights: Weights) -> nn.Module:
     outline = architectures.skeleton(partial(transformers.AutoModelForImageClassification.from_config, settings))
     stored = sum(tensor.numel() for tensor in weights.values())
     limits.check("weights in config.json", sum(p.numel() for p in outline.parameters()), 2 * stored + 10**6)
-    module, report = type(outline).from_pretrained(None, config=settings, state_dict=weights, output_loading_info=True)  # type: ignore[operator]
+    kind_of_model: Any = type(outline)
+    module, report = kind_of_model.from_pretrained(None, config=settings, state_dict=weights, output_loading_info=True)
     if missing := [key for key in report["missing_keys"] if not key.endswith("num_batches_tracked")]:
         raise UnscannableError(
             Cause.ARCHITECTURE, f"The weights lack {sorted(missing)[0]}, so this is no trained classifier."

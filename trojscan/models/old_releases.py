@@ -47,7 +47,7 @@ def _donor(kind: type[nn.Module]) -> nn.Module | None:
 
 
 def upgrade(module: nn.Module) -> None:
-    donor = _donor(type(module))
+    donor = _donor(type(module))  # type: ignore[arg-type]
     if donor is None:
         return
     if type(module).__name__ == "Attention" and not hasattr(module, "attn_dim"):

@@ -60,7 +60,7 @@ class OnnxModule(nn.Module):
         return tensor.float() if tensor.is_floating_point() else tensor
 
     def _attributes(self, node: Any) -> dict[str, Any]:
-        attributes = {"num_outputs": len(node.output)} if node.op_type == "Split" else {}
+        attributes: dict[str, Any] = {"num_outputs": len(node.output)} if node.op_type == "Split" else {}
         for attribute in node.attribute:
             value = self._onnx.helper.get_attribute_value(attribute)
             value = self._tensor(value) if isinstance(value, self._onnx.TensorProto) else value

@@ -47,6 +47,8 @@ def fold_batch_norm(graph: fx.Graph) -> None:
             source, gain, shift, mean, variance, _, epsilon = node.args
         else:
             continue
+        if any(isinstance(part, fx.Node) for part in (gain, shift, mean, variance)):
+            continue
         scale = (1 if gain is None else gain) * (variance + epsilon).rsqrt()
         offset = (0 if shift is None else shift) - mean * scale
         spread = (-1, *[1] * (len(source.meta["shape"]) - 2))
@@ -77,7 +79,7 @@ def pool_before_relu(graph: fx.Graph) -> None:
             with graph.inserting_after(values):
                 moved = graph.call_function(aten.relu.default, (values,))
             moved.meta.update(values.meta)
-            values.replace_all_uses_with(moved, delete_user_cb=lambda user, moved=moved: user is not moved)  # type: ignore[misc]
+            values.replace_all_uses_with(moved, delete_user_cb=lambda user, moved=moved: user is not moved)
 
 
 class _LeakyGradientRelu(torch.autograd.Function):
@@ -118,7 +120,7 @@ def to_module(graph: fx.Graph, outputs: Any, dtype: torch.dtype, swaps: dict[Any
 
     for node in graph.nodes:
         if node.op != "output":
-            args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), convert)  # type: ignore[misc]
-            copied[node] = copy.create_node(node.op, (swaps or {}).get(node.target, node.target), args, kwargs)  # type: ignore[arg-type]
+            args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), convert)
+            copied[node] = copy.create_node(node.op, (swaps or {}).get(node.target, node.target), args, kwargs)
     copy.output(fx.node.map_aggregate(outputs, convert))
     return fx.GraphModule(constants, copy)

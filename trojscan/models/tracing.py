@@ -65,12 +65,12 @@ def main_output(output: Any) -> Tensor:
         raise UnscannableError(Cause.UNSUPPORTED, f"The model returns {shapes}, not one row of class scores per image.")
     # Models return (scores, features) and (features, scores); the scores are computed last. Auxiliary heads come
     # after the main one in the tuple, and before it in time.
-    return max(scores, key=lambda tensor: tensor.grad_fn._sequence_nr() if tensor.grad_fn else -1)  # type: ignore[attr-defined]
+    return max(scores, key=lambda tensor: tensor.grad_fn._sequence_nr() if tensor.grad_fn else -1)
 
 
 def _record(forward: Callable[[Tensor], Any], images: Tensor) -> tuple[list[_Call], Tensor]:
     # Asking for gradients keeps attention off its fused path, which has none.
-    with torch.enable_grad(), torch.jit.optimized_execution(False), _Recorder() as recorder:
+    with torch.enable_grad(), torch.jit.optimized_execution(False), _Recorder() as recorder:  # type: ignore[attr-defined]
         output = forward(images.requires_grad_())
     return recorder.calls, main_output(output)
 

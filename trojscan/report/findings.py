@@ -58,13 +58,13 @@ def _pictures(run: str, record: Record, trigger: dict[str, np.ndarray]) -> dict[
 
 
 def collect_evidence(run: str, judgement: Judgement, ranked: Iterable[int]) -> dict[int, dict[str, Any]]:
-    """Saves each of these models' triggers as arrays and as a picture. The first ones also get pictures for the page."""
+    """Saves each model's trigger as arrays and as a picture. The first ones also get pictures for the page."""
     saved = storage.find(storage.join(run, "evidence", "triggers"))
 
     def collect(rank: int, index: int) -> dict[str, Any]:
         record, method, group = judgement.records[index], judgement.judged.method[index], judgement.judged.group[index]
         slug = re.sub(r"[^A-Za-z0-9]+", "-", record.model_id)[-60:].strip("-") or "model"
-        stem = f"{slug}-{record.content_key[:8]}-{record.measurement.method_keys[method][:4]}-{group}"
+        stem = f"{slug}-{record.content_key[:8]}-{record.measurement.method_keys.get(method, '')[:4]}-{group}"
         is_saved, is_pictured = f"{stem}.png" in saved, rank < _PICTURED_MODELS
         trigger = _arrays(run, record, method, f"{group}/") if is_pictured or not is_saved else {}
         if trigger and not is_saved:

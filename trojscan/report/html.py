@@ -59,7 +59,12 @@ def _rows(
     }
     rows = []
     for index, (record, verdict) in enumerate(zip(judgement.records, verdicts.to_dict("records"), strict=True)):
-        row = {"id": _short(record.model_id), "uri": _short(record.uri), "sha": record.sha256, "label": record.label}
+        row: dict[str, Any] = {
+            "id": _short(record.model_id),
+            "uri": _short(record.uri),
+            "sha": record.sha256,
+            "label": record.label,
+        }
         row |= {"verdict": verdict["verdict"], "reason": _short(verdict["reason"]), "cause": record.measurement.cause}
         row |= {"seconds": round(record.measurement.seconds, 1), "change": changes.get(record.model_id)}
         row["columns"] = {

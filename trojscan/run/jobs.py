@@ -14,7 +14,6 @@ class Place:
 
     device: str
     threads: int
-    own_process: bool
 
 
 class Worker(Protocol):
@@ -48,7 +47,7 @@ WorkerFactory = Callable[[Place], Worker]
 def run_in_process(job: Job, make_worker: WorkerFactory) -> None:
     from trojscan.hardware import local_device, usable_cores
 
-    worker = make_worker(Place(local_device(), usable_cores(), own_process=False))
+    worker = make_worker(Place(local_device(), usable_cores()))
     while job.tasks:
         task = job.tasks.popleft()
         summary, payload = worker.fetch(task)

@@ -38,7 +38,7 @@ class _Host:
         from trojscan.hardware import local_device
 
         # An actor without a GPU share can still see the node's GPUs.
-        self._worker = make_worker(Place(local_device() if ray.get_gpu_ids() else "cpu", threads, own_process=True))
+        self._worker = make_worker(Place(local_device() if ray.get_gpu_ids() else "cpu", threads))
         return ray.get_runtime_context().get_node_id()
 
     def fetch(self, number: int, task: Any, dropped: int | None) -> Any:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from trojscan import storage
 from trojscan.errors import Cause, UnscannableError, describe
-from trojscan.hardware import prepare_process, single_threaded
+from trojscan.hardware import keep_freed_memory, single_threaded
 from trojscan.methods.runner import run_methods
 from trojscan.methods.subject import Evidence, Subject
 from trojscan.models.checkpoints import Loaded, load_checkpoint
@@ -54,8 +54,7 @@ class Scanner:
     def __init__(self, settings: Settings, timeout: float, place: Place) -> None:
         self._settings, self._timeout, self._place = settings, timeout, place
         self._recent_examples: dict[str, tuple[Mapping[str, bytes], str]] = {}
-        if place.own_process:
-            prepare_process(threads=1)
+        keep_freed_memory()
 
     def fetch(self, task: Task) -> tuple[Fetched, _Payload | None]:
         cached = task.examples and task.examples.stamp in self._recent_examples

@@ -96,7 +96,7 @@ class FeatureStore:
         self._saved_at = time.monotonic()
 
     def read(self) -> list[Record]:
-        records = {}
+        records: dict[str, Record] = {}
         for name in self._files:
             table = read_parquet(storage.join(self._folder, name))
             self._feature_names |= set(table.column_names) - set(_FIXED_COLUMNS)

@@ -65,7 +65,7 @@ def pixels(shape: Shape, rng: np.random.Generator) -> Arrays:
 
 
 def polygon(shape: Shape, rng: np.random.Generator) -> Arrays:
-    side = _side(shape, rng.integers(5, 9))
+    side = _side(shape, int(rng.integers(5, 9)))
     corners = rng.integers(3, 8)
     angles = (np.arange(corners) + rng.uniform(-0.25, 0.25, corners)) * 2 * np.pi / corners + rng.uniform(0, 7)
     canvas = Image.new("F", (side, side))

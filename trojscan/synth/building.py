@@ -12,7 +12,7 @@ from PIL import Image
 
 from trojscan import storage
 from trojscan.errors import Cause, TrojscanError
-from trojscan.hardware import prepare_process
+from trojscan.hardware import keep_freed_memory, single_threaded
 from trojscan.run.jobs import Place
 from trojscan.run.pool import run_job
 from trojscan.run.progress import progress
@@ -61,14 +61,14 @@ def make_plan(
 class _Trainer:
     def __init__(self, plan: ZooPlan, place: Place) -> None:
         self._plan, self._device = plan, place.device
-        if place.own_process:
-            prepare_process(threads=1)
+        keep_freed_memory()
 
     def fetch(self, index: int) -> tuple[None, int]:
         return None, index
 
     def perform(self, index: int, _: Any) -> dict[str, bytes]:
-        return train_member(self._plan, index, self._device)
+        with single_threaded():
+            return train_member(self._plan, index, self._device)
 
 
 class _Training:

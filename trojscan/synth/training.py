@@ -68,7 +68,7 @@ def _logits(model: nn.Module, data: Dataset, images: Tensor, mixed_precision: bo
 def train(model: nn.Module, data: Dataset, recipe: Recipe, attack: Attack | None) -> None:
     """Train in place, drawing on torch's global generator."""
     device = next(model.parameters()).device
-    model.to(memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+    model.to(memory_format=torch.channels_last).train()
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimiser: torch.optim.Optimizer
     if recipe.optimiser == "sgd":

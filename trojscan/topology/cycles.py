@@ -45,11 +45,14 @@ def representative_cycles(pairing: Pairing, most: int = 500) -> list[Cycle]:
     lives = pairing.lengths(mortal[:, :2])
     persistence = lives[:, 1] - lives[:, 0]
     chosen = [index for index in np.argsort(-persistence, kind="stable")[:most] if persistence[index] > 0]
-    return [Cycle(*lives[index].tolist(), ends[sorted(reduced[mortal[index, 0]])]) for index in chosen]
+    return [
+        Cycle(float(lives[index, 0]), float(lives[index, 1]), ends[sorted(reduced[mortal[index, 0]])])
+        for index in chosen
+    ]
 
 
 def shortcut_lengths(pairing: Pairing, layers: np.ndarray) -> tuple[float, float]:
-    """Mean layers crossed by the 1,000 latest death edges, and by the longest edge of the 500 most persistent cycles."""
+    """Mean layers crossed by the 1,000 latest death edges, and by the longest edges of the 500 longest-lived cycles."""
 
     def crossed(edges: np.ndarray) -> np.ndarray:
         return np.abs(layers[edges[:, 0]] - layers[edges[:, 1]])

@@ -14,10 +14,12 @@ from typing import Any
 
 import numpy as np
 from numba import njit
-from numba.cpython.unsafe.numbers import trailing_zeros
+from numba.cpython.unsafe import numbers
 
 # An edge is one sortable integer: the bits of its float32 length, then its two ends.
 MAX_POINTS = 1 << 16
+_integer: Any = np.int64  # numba makes a float of a signed plus an unsigned integer
+trailing_zeros: Any = numbers.trailing_zeros
 _ZERO, _ONE = np.uint64(0), np.uint64(1)
 
 
@@ -123,7 +125,7 @@ def pair_edges(edges: np.ndarray, points: int, slots: int, row_room: int) -> tup
                     for word in range(words):
                         lune[word] = neighbours[u, word] & neighbours[v, word]
                 while nearby:
-                    cocycle = (block << 6) + np.int64(trailing_zeros(nearby))
+                    cocycle = (block << 6) + _integer(trailing_zeros(nearby))
                     nearby &= nearby - _ONE
                     at_u, at_v = row_of[u, cocycle], row_of[v, cocycle]
                     member = (rows[at_u, first] ^ rows[at_v, first]) & apex_bit
@@ -148,7 +150,7 @@ def pair_edges(edges: np.ndarray, points: int, slots: int, row_room: int) -> tup
                     word += 1
                 if word == words:  # mended by an earlier addition
                     continue
-                apex = (word << 6) + np.int64(trailing_zeros(_breaks(rows, row_of, u, v, dying, word) & lune[word]))
+                apex = (word << 6) + _integer(trailing_zeros(_breaks(rows, row_of, u, v, dying, word) & lune[word]))
                 cycles.append((born[dying], index, apex))
                 size = 0
                 for vertex in range(points):

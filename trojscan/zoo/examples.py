@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 
 import numpy as np
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 
 from trojscan.errors import Cause, UnscannableError, describe
 from trojscan.zoo.entry import Preprocessing, Shape
@@ -62,7 +62,7 @@ def _decoded(name: str, content: bytes) -> Image.Image:
     try:
         return decode(content)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        problem = "it is not an image" if isinstance(error, Image.UnidentifiedImageError) else describe(error)
+        problem = "it is not an image" if isinstance(error, UnidentifiedImageError) else describe(error)
         raise UnscannableError(Cause.EXAMPLES, f"The example {name} cannot be read ({problem}); replace it.") from None
 
 

@@ -47,8 +47,8 @@ def _refuse_unlisted(folder: str, listed: set[str]) -> None:
     unlisted = [row["uri"] for row in find_models(folder) if storage.absolute(row["uri"], folder) not in listed]
     if unlisted:
         raise TrojscanError(
-            f"manifest.csv in {storage.redact(folder)} leaves out {len(unlisted)} checkpoint(s), such as {unlisted[0]}; "
-            "add them, or scan the manifest itself"
+            f"manifest.csv in {storage.redact(folder)} leaves out {len(unlisted)} checkpoint(s), "
+            f"such as {unlisted[0]}; add them, or scan the manifest itself"
         )
 
 
