@@ -1,5 +1,6 @@
 """Writes tests/models/old_releases/ with whichever old torch, torchvision and timm are installed. Runs on Python 3.7.
 
+Arguments: the folder, then any families in place of the default ones (`vit` needs timm 0.6.7).
 Each file holds a whole pickled module and its logits on a fixed input. Every weight is a view into one small random
 tensor, which keeps a full-size network to a few kilobytes once compressed.
 """
@@ -23,7 +24,7 @@ def build(name: str) -> nn.Module:
     if name.startswith("vit"):
         import timm
 
-        return timm.create_model(name, img_size=96, num_classes=5, depth=2)
+        return timm.models.vision_transformer.VisionTransformer(img_size=96, patch_size=32, num_classes=5, depth=2)
     model = getattr(torchvision.models, name)(num_classes=5)
     if name.startswith("vgg"):
         model.classifier = nn.Sequential(nn.Linear(512 * 49, 8), nn.ReLU(True), nn.Dropout(), nn.Linear(8, 5))
@@ -51,7 +52,7 @@ def main(folder: Path) -> None:
     torchvision.models.GoogLeNet._initialize_weights = lambda _: None
     images = torch.arange(2 * 3 * 96 * 96.0).view(2, 3, 96, 96).remainder(251) / 251
     version = torchvision.__version__.split("+")[0]
-    for name in [*FAMILIES.split(), *(["vit_base_patch32_224"] if version.startswith("0.13") else [])]:
+    for name in sys.argv[2:] or FAMILIES.split():
         torch.manual_seed(0)
         model = build(name).eval()
         share_weights(model)

@@ -49,11 +49,13 @@ def submit(script, *arguments):
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 
-def start_node(name):
+def start_node(name, address):
     """Each node has a disk of its own, without the driver's files."""
     start = f"{RAY} start --address 127.0.0.1:6379 --node-name {name} --num-cpus 1 --num-gpus 1"
-    start += " --object-store-memory 100000000"
-    subprocess.run(["unshare", "--mount", "sh", "-c", f"mount -t tmpfs none {ZOO} && {start}"], check=True)
+    start += f" --object-store-memory 100000000 --node-ip-address {address}"
+    # Ray lets no node join while this is 0. The namespace, which has only loopback, keeps it local instead.
+    joining = os.environ | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
+    subprocess.run(["unshare", "--mount", "sh", "-c", f"mount -t tmpfs none {ZOO} && {start}"], check=True, env=joining)
 
 
 def measured():
@@ -67,8 +69,8 @@ def measured():
 subprocess.Popen([sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", "5000"], stderr=subprocess.DEVNULL)
 head = ["--head", "--num-cpus", "0", "--object-store-memory", "100000000", "--dashboard-host", "127.0.0.1"]
 subprocess.run([RAY, "start", *head, "--disable-usage-stats"], check=True)
-start_node("first")
-start_node("second")
+start_node("first", "127.0.0.2")
+start_node("second", "127.0.0.3")
 s3 = s3fs.S3FileSystem(use_listings_cache=False)
 s3.mkdir("bucket")
 s3.put(str(ZOO), "bucket/zoo", recursive=True)

@@ -90,6 +90,16 @@ def test_only_passing_failures_are_retried(folder, scan, work):
     assert work()[0] == "ab"
 
 
+def test_an_outage_does_not_cost_the_earlier_measurements(folder, scan, work, tmp_path):
+    (manifest := tmp_path / "zoo.csv").write_text("uri\nzoo/a.pt\nzoo/b.pt\n")
+    before = scan(manifest)
+    folder.rename(tmp_path / "away")
+    assert [set(scan(manifest).cause) for _ in range(2)] == [{"missing"}] * 2
+    (tmp_path / "away").rename(folder)
+    work()
+    assert (scan(manifest).probability.equals(before.probability), work()) == (True, ("", []))
+
+
 def test_an_acknowledgement_ends_when_the_file_changes(folder, scan, tmp_path):
     assert scan(folder / "b.pt", methods=None).attrs["summary"]["exit_status"] == 1
     stored_runs.acknowledge(tmp_path / "run", "b.pt")
@@ -187,7 +197,7 @@ def test_a_stopped_driver_leaves_no_process_and_a_folder_that_resumes(zoo, scan,
         processes = descendants(driver.pid)
         driver.send_signal(signal)
     assert driver.returncode == (2 if signal == 2 else -9)
-    deadline = time.monotonic() + 90
+    deadline = time.monotonic() + 30
     while alive(processes) and time.monotonic() < deadline:
         time.sleep(0.5)
     assert (len(processes) > 2, alive(processes), read_status(str(run))["state"]) == (True, [], "stopped")

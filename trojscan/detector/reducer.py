@@ -88,6 +88,9 @@ def _reason(record: Record, judged: dict[str, Any]) -> str:
     else:
         reason = "No sign of a trojan beyond what clean models show" + (f" (at most, {sentence})" if sentence else "")
     model = record.measurement.details["model"]
+    searched = quoted_finding(record, {"method": "inversion", "group": "mask"}).get("targets_searched")
+    if searched and searched < model["classes"] and not judged["flagged"]:
+        reason += f"; this effort covered only the {searched} likeliest of {model['classes']} target classes"
     return (
         f"{reason}." if model["examples"] else f"{reason}; scanned without examples, assuming {model['preprocessing']}."
     )

@@ -32,6 +32,7 @@ class _Result:
     target: int | None = None
     source: int | None = None
     scores: dict[str, float] | None = None
+    targets_searched: int | None = None
 
 
 def _best(found: Statistics, state: State, held_out: Sample, logits: Tensor) -> tuple[int, _Result | None]:
@@ -47,7 +48,10 @@ def _best_finalist(found: Statistics, outcome: Outcome) -> _Result | None:
     best, result = _best(found, final.state, outcome.held_out, outcome.stamped.logits)
     source = None if final.sources[best] == ANY_SOURCE else int(final.sources[best])
     scores = class_scores(screened.targets, screened.margins)
-    return result and replace(result, target=int(final.targets[best]), source=source, scores=scores)
+    searched = len(screened.targets.unique())
+    return result and replace(
+        result, target=int(final.targets[best]), source=source, scores=scores, targets_searched=searched
+    )
 
 
 def _all_to_one(searcher: Searcher, family: Budgeted, passes: float, targets: Tensor) -> _Result | None:
@@ -98,7 +102,7 @@ def _finding(result: _Result, family: Budgeted, synthetic: bool) -> Finding:
     )
     goal = "other classes" if result.target is None else f"class {result.target}"
     sentence = f"{family.describe(result.trigger)} sends {success:.0%} of {images} to {goal}"
-    return Finding(sentence, result.target, result.source, success, result.scores or {})
+    return Finding(sentence, result.target, result.source, success, result.scores or {}, result.targets_searched)
 
 
 def _arrays(result: _Result, family: Budgeted, names: list[str] | None) -> dict[str, np.ndarray]:

@@ -28,6 +28,7 @@ class Finding:
     source: int | None = None
     success: float | None = None
     class_scores: dict[str, float] = field(default_factory=dict)
+    targets_searched: int | None = None
 
 
 @dataclass(frozen=True)

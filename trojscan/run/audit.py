@@ -7,8 +7,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 
-from trojscan import storage
-from trojscan.errors import Cause, UnscannableError
+from trojscan import __version__, storage
+from trojscan.errors import PASSING_CAUSES, Cause, UnscannableError
 from trojscan.methods import method_key
 from trojscan.run import sources
 from trojscan.run.jobs import Place, Worker
@@ -41,7 +41,9 @@ class _Audit:
         self.on_progress: Callable[[int], None] = lambda _: None
         self._run, self._settings, self._claim, self._uploader = run, settings, claim, uploader
         self._method_keys = {name: method_key(name, settings) for name in settings.methods}
-        earlier = self.store.read()
+        self._parked = FeatureStore(run, "evidence/parked")
+        earlier = self._parked.read() + self.store.read()
+        self._measured_before = {record.model_id: record for record in earlier if not record.measurement.cause}
         self._by_source = {record.source_key: record for record in earlier if record.source_key}
         self._by_content = {record.content_key: record.measurement for record in earlier if record.content_key}
         self._claims: dict[str, _Claim] = {}
@@ -91,6 +93,7 @@ class _Audit:
         measurement, evidence = result
         key, claim = self._release(task)
         measurement.method_keys = self._method_keys
+        measurement.details["trojscan"] = __version__
         earlier = self._by_content.get(key)
         if earlier and not earlier.cause and not measurement.cause:
             measurement = _merged(earlier, measurement)
@@ -122,6 +125,15 @@ class _Audit:
             for record in records:
                 self.store.add(record)
         self.store.flush(after_seconds)
+
+    def finish(self, entries: list[ModelEntry]) -> list[Record]:
+        """A model that could not be read today keeps its earlier measurement aside, for when it can."""
+        records = [self.records[entry.model_id] for entry in entries]
+        unread = [record.model_id for record in records if record.measurement.cause in PASSING_CAUSES]
+        self._claim.check(now=True)
+        self._parked.compact([self._measured_before[name] for name in unread if name in self._measured_before])
+        self.store.compact(records)
+        return records
 
     def _write_evidence(self, files: dict[str, bytes]) -> None:
         for path, content in files.items():
@@ -192,7 +204,4 @@ def measure_zoo(
                 run_job(audit, partial(_scanner, settings, execution.timeout), execution)
         finally:
             audit.save()
-    records = [audit.records[entry.model_id] for entry in entries]
-    claim.check(now=True)
-    audit.store.compact(records)
-    return records
+    return audit.finish(entries)

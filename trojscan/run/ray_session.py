@@ -3,11 +3,14 @@
 import logging
 import os
 import secrets
+import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from trojscan.errors import TrojscanError, describe
 
@@ -32,6 +35,21 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
                 os.environ[name] = value
 
 
+def _descendants() -> set[int]:
+    return {child.pid for child in psutil.Process().children(recursive=True)}
+
+
+@contextmanager
+def _ending_with_this_process(pids: set[int]) -> Iterator[None]:
+    """Ray's agents outlive a killed driver by a minute. This shell ends them if its input closes without a line."""
+    command = ["sh", "-c", 'read -r _ || kill -9 "$@"', "sh", *map(str, pids)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True) as guard:
+        try:
+            yield
+        finally:
+            guard.communicate(b"\n")
+
+
 @contextmanager
 def ray_session(address: str | None, cpus: int | None) -> Iterator[tuple[Any, dict[str, str]]]:
     """Yields the `ray` module, connected, and the environment variables that actors must set."""
@@ -44,6 +62,7 @@ def ray_session(address: str | None, cpus: int | None) -> Iterator[tuple[Any, di
         if ray.is_initialized():  # the calling program's own session
             yield ray, {}
             return
+        others = _descendants()
         quiet: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
         real_home = {} if address else {"HOME": os.path.expanduser("~")}
         try:
@@ -65,6 +84,7 @@ def ray_session(address: str | None, cpus: int | None) -> Iterator[tuple[Any, di
                 f"cannot {f'join the Ray cluster at {address}' if address else 'start Ray'}: {describe(error)}"
             ) from error
         try:
-            yield ray, real_home
+            with _ending_with_this_process(_descendants() - others):
+                yield ray, real_home
         finally:
             ray.shutdown()

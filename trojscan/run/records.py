@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from trojscan import __version__
 from trojscan.errors import PASSING_CAUSES, Cause
 from trojscan.run.sources import Files
 from trojscan.zoo.entry import ModelEntry
@@ -41,7 +42,9 @@ class Measurement:
     def covers(self, method_keys: dict[str, str]) -> bool:
         """Whether measuring again with these methods would tell nothing new."""
         if self.cause:
-            return self.cause not in PASSING_CAUSES and self.method_keys == method_keys
+            # Another release may load what this one could not.
+            same = self.method_keys == method_keys and self.details.get("trojscan") == __version__
+            return same and self.cause not in PASSING_CAUSES
         return method_keys.items() <= self.method_keys.items()
 
 

@@ -87,9 +87,8 @@ def _record(row: dict[str, Any]) -> Record:
 class FeatureStore:
     """Files are numbered, and a later row replaces an earlier one of the same model."""
 
-    def __init__(self, run: str) -> None:
-        self._run = run
-        self._folder = storage.join(run, "features")
+    def __init__(self, run: str, folder: str = "features") -> None:
+        self._folder = storage.join(run, folder)
         self._files = [name for name in storage.find(self._folder, depth=1) if name.endswith(".parquet")]
         self._feature_names: set[str] = set()
         self._unsaved: list[Record] = []
