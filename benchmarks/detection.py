@@ -16,7 +16,9 @@ from trojscan.settings import Execution
 from trojscan.stored_runs import rejudge
 from trojscan.synth.building import build_zoo, make_plan
 
-MODELS = 133
+HARD_ATTACKS = "warp,patch:all_to_all,blend:all_to_all,patch:source_specific,polygon:source_specific"
+# Seed, attacks and members. The second part adds trojans alone, until a third of all are of the hard kinds.
+PARTS = [(2, None, range(133)), (4, HARD_ATTACKS, range(1, 28, 2))]
 SCANS = {
     "standard": {},
     "no-examples": {"drop": ["examples"]},
@@ -67,8 +69,9 @@ def main() -> None:
     parser.add_argument("--workers", type=int)
     arguments = parser.parse_args()
     work, workers = arguments.work.resolve(), arguments.workers
-    plan = make_plan(arguments.data, None, None, 50_000, None, seed=2)
-    manifest = Path(build_zoo(plan, range(MODELS), str(work / "zoo"), Execution(workers)))
+    for seed, attacks, members in PARTS:
+        plan = make_plan(arguments.data, None, attacks, 50_000, None, seed)
+        manifest = Path(build_zoo(plan, members, str(work / "zoo"), Execution(workers)))
     print("| | trojaned/clean | AUC | cross-entropy | at 1% | at 5% | caught | false alarms |\n" + "|---" * 8 + "|")
     for name in arguments.scans:
         verdicts = scan(manifest, work / name, workers, **SCANS[name])

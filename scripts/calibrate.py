@@ -48,7 +48,6 @@ SCANS = {
     "quick": Scan(DEFAULT_METHODS, "quick", True, None, 80),
     "quick-synthetic": Scan(DEFAULT_METHODS, "quick", False, 70, 50),
     "thorough": Scan(DEFAULT_METHODS, "thorough", True, 46, 28),
-    "thorough-synthetic": Scan(DEFAULT_METHODS, "thorough", False, 36, 18),
     "baselines": Scan(("nc", "dltnd"), "standard", True, 40, 35),
 }
 

@@ -79,6 +79,12 @@ def test_each_bad_model_gets_its_row_and_the_rest_are_scanned(entries, tmp_path,
     assert "os.system" in verdicts.reason["unsafe"]
 
 
+def test_text_that_is_not_unicode_cannot_end_a_scan(tmp_path, scan):
+    (folder := tmp_path / "zoo").mkdir()
+    (folder / os.fsdecode(b"\xff.pt")).write_bytes(b"\x80\x04\x8c\x03\xed\xa0\x80\x8c\x01x\x93)R.")
+    assert scan(folder).cause.to_dict() == {"\\udcff": "unsafe"}
+
+
 def test_exit_statuses(cli, entries, scanned, tmp_path):
     verdicts = pd.read_parquet(scanned / "verdicts.parquet").sort_values("probability")
     steps = entries[0].preprocessing

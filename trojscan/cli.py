@@ -1,5 +1,6 @@
 """The command line. It only parses and calls; each command imports what it needs, so help is quick."""
 
+import io
 import json
 import logging
 import signal
@@ -223,6 +224,8 @@ def trojai(context: typer.Context) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Every failure exits with 2, because Python's own 1 would read as a finding."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
     logger = logging.getLogger("trojscan")

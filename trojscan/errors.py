@@ -2,6 +2,8 @@
 
 from enum import StrEnum
 
+from trojscan.text import encodable
+
 
 class TrojscanError(Exception):
     """The run cannot start or finish. The message names the cause."""
@@ -36,7 +38,7 @@ class UnscannableError(TrojscanError):
     def __init__(self, cause: Cause, reason: str) -> None:
         super().__init__(cause, reason)
         self.cause = cause
-        self.reason = reason
+        self.reason = encodable(reason)
 
     def __str__(self) -> str:
         return self.reason
@@ -44,4 +46,4 @@ class UnscannableError(TrojscanError):
 
 def describe(error: BaseException) -> str:
     """One bounded line about an error whose text may come from a stranger's file."""
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+    return encodable(f"{type(error).__name__}: {' '.join(str(error).split())[:300]}")

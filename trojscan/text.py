@@ -9,6 +9,11 @@ _FORMULA = re.compile(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@])")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 
 
+def encodable(text: str) -> str:
+    """File names and pickles can hold lone surrogates, which no output format takes."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def printable(text: str) -> str:
     return _INVISIBLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 

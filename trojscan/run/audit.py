@@ -18,6 +18,7 @@ from trojscan.run.records import Fetched, Measurement, Record, Task
 from trojscan.run.status import RunClaim
 from trojscan.run.store import FeatureStore, evidence_path
 from trojscan.settings import Execution, Settings, digest
+from trojscan.text import encodable
 from trojscan.zoo.entry import ModelEntry
 
 log = logging.getLogger(__name__)
@@ -165,7 +166,7 @@ class _Audit:
     def _note(
         self, entry: ModelEntry, sha256: str | None, source_key: str, content_key: str, measurement: Measurement
     ) -> Record:
-        uri = storage.redact(entry.uri)
+        uri = encodable(storage.redact(entry.uri))
         record = Record(entry.model_id, uri, entry.label, entry.columns, sha256, source_key, content_key, measurement)
         self.records[entry.model_id] = record
         self._claim.progress["done"] = len(self.records)

@@ -9,6 +9,7 @@ from typing import Any
 
 from trojscan import storage
 from trojscan.errors import TrojscanError
+from trojscan.text import encodable
 from trojscan.zoo.entry import ModelEntry, Preprocessing, Shape
 
 MAX_SIDE = 2048
@@ -170,13 +171,17 @@ def make_entries(rows: Mapping[str, Mapping[str, str]], base: str, defaults: Map
         examples = cells.get("examples", "")
         entries.append(
             ModelEntry(
-                model_id,
+                encodable(model_id),
                 _location(uri, base),
                 parsed.get("label"),
                 None if examples.lower() in _EMPTY else _location(examples, base),
                 parsed.get("architecture"),
                 Preprocessing(**{column: parsed[column] for column in PREPROCESSING_COLUMNS if column in parsed}),
-                {column: storage.redact(text) for column, text in cells.items() if column not in COLUMNS},
+                {
+                    encodable(column): encodable(storage.redact(text))
+                    for column, text in cells.items()
+                    if column not in COLUMNS
+                },
             )
         )
     return entries
