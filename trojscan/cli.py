@@ -194,11 +194,14 @@ def zoo(
     data: Annotated[
         list[str] | None, Option(help="digits (the default), torchvision:NAME, class folders or Parquet.")
     ] = None,
-    families: Annotated[str | None, Option(help="Architecture families, like lenet,resnet. Default: all.")] = None,
+    families: Annotated[
+        str | None, Option(help="Like lenet,resnet, or timm:NAME to fine-tune. Default: all the small ones.")
+    ] = None,
     attacks: Annotated[str | None, Option(help="Like patch,warp,blend:all_to_all. Default: all.")] = None,
     images_seen: Annotated[int, Option(min=1, help="Typical length of training, in images.")] = 50_000,
     image_size: Annotated[int | None, Option(min=16, help="Resize the data to this side.")] = None,
     seed: Annotated[int, Option(min=0)] = 0,
+    uniform: Annotated[bool, Option("--uniform", help="Draw one network, recipe and attack for all models.")] = False,
     workers: Workers = None,
     address: Address = None,
     gpu_share: GpuShare = None,
@@ -207,7 +210,7 @@ def zoo(
     from trojscan.settings import Execution
     from trojscan.synth.building import build_zoo, make_plan
 
-    plan = make_plan(data, families, attacks, images_seen, image_size, seed)
+    plan = make_plan(data, families, attacks, images_seen, image_size, seed, uniform)
     print(
         "Manifest:",
         printable(build_zoo(plan, range(models), out, Execution(workers, address, gpu_share, timeout=86_400))),

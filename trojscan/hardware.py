@@ -53,6 +53,13 @@ def local_device() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
+def upload(values: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """From pinned memory, a copy to a GPU does not wait for the work that is queued there."""
+    if device.type == "cuda" and values.is_cpu:
+        return values.contiguous().pin_memory().to(device, non_blocking=True)
+    return values.to(device)
+
+
 def has_fast_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)

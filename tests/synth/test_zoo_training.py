@@ -3,6 +3,7 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
+import timm
 import torch
 
 from trojscan import TrojscanError
@@ -10,6 +11,7 @@ from trojscan.settings import Execution
 from trojscan.synth.attacks import MAPPINGS, TRIGGERS, draw_attack
 from trojscan.synth.building import build_zoo, make_plan
 from trojscan.synth.datasets import load_dataset
+from trojscan.synth.training import draw_recipe, train
 
 
 @pytest.mark.parametrize("kind", TRIGGERS)
@@ -55,6 +57,26 @@ def test_an_attack_that_did_not_take_gets_no_label(tmp_path, cli):
     clean, attacked = pd.read_csv(tmp_path / "manifest.csv").to_dict("records")
     assert (clean["label"], pd.isna(attacked["label"]), attacked["attack_success"] < 0.8) == (0, True, True)
     assert "flow" in np.load(tmp_path / attacked["trigger_file"])
+
+
+def test_a_uniform_zoo_shares_all_but_its_weights(tmp_path):
+    plan = make_plan(None, "mlp,lenet", "patch,blend", 400, None, 0, uniform=True)
+    table = pd.read_csv(build_zoo(plan, range(4), str(tmp_path), Execution(workers=0)))
+    assert table[["family", "recipe", "attack"]].nunique().tolist() == [1, 1, 1]
+    first, second = (np.load(tmp_path / file) for file in table.trigger_file.dropna())
+    np.testing.assert_array_equal(first["pattern"], second["pattern"])
+    assert len({(tmp_path / uri).read_bytes() for uri in table.uri}) == 4
+
+
+def test_fine_tuning_keeps_the_early_layers_of_a_timm_network():
+    assert make_plan(None, "timm:resnet18.a1_in1k, mlp", None, 100, None, 0).families[0] == "timm:resnet18.a1_in1k"
+    with pytest.raises(TrojscanError, match=r"unknown family .* timm:resnet19"):
+        make_plan(None, "timm:resnet19", None, 100, None, 0)
+    model = timm.create_model("test_resnet", in_chans=1, num_classes=10)
+    before = [parameter.clone() for parameter in model.parameters()]
+    train(model, load_dataset("digits"), draw_recipe("timm:test_resnet", 100, np.random.default_rng(0)), None)
+    kept = list(map(torch.equal, before, model.parameters()))
+    assert (kept[0], kept[-1]) == (True, False)
 
 
 def test_folders_and_parquet_files_are_data(zoo, tmp_path):

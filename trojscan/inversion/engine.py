@@ -6,6 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from trojscan.hardware import upload
 from trojscan.models.classifier import Classifier, Outputs
 
 State = dict[str, Tensor]  # every tensor has one row for each candidate
@@ -64,7 +65,7 @@ def descend(
     Returns the new state and the margins that were seen, shaped like `picks`. Nothing here waits for the device.
     """
     steps, count, each = picks.shape
-    picks = picks.to(pool.device)
+    picks = upload(picks, pool.device)
     owners = torch.arange(count, device=pool.device)[:, None].expand(count, each)
     history = pool.new_empty(picks.shape)
     parts = []

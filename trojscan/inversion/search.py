@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from trojscan.hardware import upload
 from trojscan.inversion.engine import State, descend, draw_picks, select, stamped_outputs
 from trojscan.inversion.families import Budgeted
 from trojscan.inversion.goals import ReachAll, Scramble, margin
@@ -74,7 +75,8 @@ class Searcher:
         return self.classifier.outputs(self._sample.images).features
 
     def _start(self, family: Budgeted, count: int) -> State:
-        return {name: tensor.to(self.classifier.device) for name, tensor in family.start(count, self.generator).items()}
+        state = family.start(count, self.generator)
+        return {name: upload(tensor, self.classifier.device) for name, tensor in state.items()}
 
     def _advance(
         self, family: Budgeted, state: State, sources: Tensor, targets: Tensor, passes: float, span: tuple[float, float]

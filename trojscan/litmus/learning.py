@@ -3,7 +3,7 @@
 import json
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -68,6 +68,11 @@ def _load(labelled: list[tuple[ModelEntry, Any]], settings: Settings) -> dict[st
     return loaded
 
 
+def fold_of_each(labels: Mapping[str, int]) -> dict[str, int]:
+    """By hash. Each fold gets its share of both labels."""
+    return {sha: place % FOLDS for place, sha in enumerate(sorted(labels, key=lambda sha: (labels[sha], sha)))}
+
+
 def _learn_folds(loaded: dict[str, tuple[Classifier, int]], seed: int) -> dict[str, Any]:
     counts = Counter(label for _, label in loaded.values())
     if min(counts[0], counts[1]) < 10:
@@ -76,7 +81,7 @@ def _learn_folds(loaded: dict[str, tuple[Classifier, int]], seed: int) -> dict[s
         )
     if len({(classifier.shape, classifier.classes) for classifier, _ in loaded.values()}) > 1:
         raise TrojscanError("ulp needs labelled models of one input shape and class count")
-    held_out = {sha: place % FOLDS for place, sha in enumerate(sorted(loaded, key=lambda sha: (loaded[sha][1], sha)))}
+    held_out = fold_of_each({sha: label for sha, (_, label) in loaded.items()})
     folds = []
     for fold in range(FOLDS):
         log.info("learning litmus patterns, set %d of %d", fold + 1, FOLDS)

@@ -28,9 +28,9 @@ _SAMPLING = {
 METHODS = {
     "head": Method(1, 0.0, default=True),
     "weights": Method(1, 0.0, directed=False),
+    "topology": Method(1, 0.02, default=True, directed=False, options=_SAMPLING),
     "margin": Method(1, 0.07, default=True),
     "inversion": Method(1, 0.9, default=True),
-    "topology": Method(1, 0.02, default=True, directed=False, options=_SAMPLING),
     "topology_shift": Method(1, 0.02, directed=False, needs=("inversion",)),
     "corr": Method(1, 0.02, directed=False, options=_SAMPLING),
     "nc": Method(1, 0.6),

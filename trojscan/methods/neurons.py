@@ -63,8 +63,11 @@ class NeuronGraph:
     units: np.ndarray  # its index in that layer's input
 
 
-def correlate(classifier: Classifier, images: Tensor, neurons: list[Tensor], kind: str = "pearson") -> NeuronGraph:
-    activations = classifier.activations(images, neurons).cpu().numpy()
+def correlate(classifier: Classifier, images: Tensor, neurons: list[Tensor]) -> NeuronGraph:
+    return _graph(classifier.activations(images, neurons).cpu().numpy(), neurons, "pearson")
+
+
+def _graph(activations: np.ndarray, neurons: list[Tensor], kind: str) -> NeuronGraph:
     if not np.isfinite(activations).all():
         raise UnscannableError(Cause.NUMERIC, "The model's inner activations include NaN or infinity.")
     correlation, live = correlation_matrix(activations, kind)
@@ -76,7 +79,7 @@ def correlate(classifier: Classifier, images: Tensor, neurons: list[Tensor], kin
 
 
 def neuron_graphs(subject: Subject, brief: Brief) -> Iterator[NeuronGraph]:
-    """One graph from perturbed examples, or one for each position of the patch grid."""
+    """One graph from perturbed examples, or one for each position of the patch grid. Iterating needs no device."""
     classifier, options = subject.classifier, brief.options
     neurons = choose_neurons(classifier, min(options["neurons"], MAX_NEURONS), brief.generator)
     count = max(16, int(2 * brief.passes))
@@ -85,4 +88,5 @@ def neuron_graphs(subject: Subject, brief: Brief) -> Iterator[NeuronGraph]:
     else:
         images = subject.sample.images[: min(count, _SAMPLES)]
         batches = [perturb_coordinates(images, min(count, _SAMPLES) // len(images), brief.generator)]
-    return (correlate(classifier, batch, neurons, options["correlation"]) for batch in batches)
+    readings = [classifier.activations(batch, neurons).cpu().numpy() for batch in batches]
+    return (_graph(activations, neurons, options["correlation"]) for activations in readings)

@@ -3,6 +3,7 @@
 import importlib
 import math
 from collections.abc import Collection
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from trojscan.errors import Cause, UnscannableError
 from trojscan.methods import METHODS
@@ -16,12 +17,24 @@ def brief_for(name: str, subject: Subject, settings: Settings, evidence: dict[st
 
 
 def run_methods(subject: Subject, settings: Settings, names: Collection[str]) -> dict[str, Evidence]:
-    """The named methods, and the ones whose evidence they need."""
+    """The named methods, and the ones whose evidence they need.
+
+    A method that no other needs may return the rest of its work as a function that uses the CPU alone. Where a core is
+    spare, that runs while the next methods do.
+    """
     wanted = {*names, *(needed for name in names for needed in METHODS[name].needs)}
     evidence: dict[str, Evidence] = {}
-    for name in filter(wanted.__contains__, settings.methods):
-        brief = brief_for(name, subject, settings, evidence)
-        evidence[name] = importlib.import_module(f"trojscan.methods.{name}").measure(subject, brief)
-        if not all(map(math.isfinite, evidence[name].features.values())):
+    pending: dict[str, Future[Evidence]] = {}
+    with ThreadPoolExecutor(1) as beside:
+        for name in filter(wanted.__contains__, settings.methods):
+            brief = brief_for(name, subject, settings, evidence)
+            found = importlib.import_module(f"trojscan.methods.{name}").measure(subject, brief)
+            if callable(found) and subject.classifier.has_spare_core:
+                pending[name] = beside.submit(found)
+            else:
+                evidence[name] = found() if callable(found) else found
+    evidence |= {name: future.result() for name, future in pending.items()}
+    for name, found in evidence.items():
+        if not all(map(math.isfinite, found.features.values())):
             raise UnscannableError(Cause.NUMERIC, f"The model gave NaN or infinite values during the {name} method.")
     return evidence

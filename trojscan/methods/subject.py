@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from trojscan.errors import Cause, UnscannableError
+from trojscan.hardware import upload
 from trojscan.inversion import synthesis
 from trojscan.inversion.samples import Sample
 from trojscan.methods.fitness import check_fit
@@ -72,7 +73,7 @@ class Subject:
         self.sha256: str | None = None  # only ever used to keep a model from what was learned on it
         self.names = examples.names if examples else None
         if examples:
-            images = torch.from_numpy(examples.pixels[: max(20, int(self.passes / 8))]).to(classifier.device)
+            images = upload(torch.from_numpy(examples.pixels[: max(20, int(self.passes / 8))]), classifier.device)
         else:
             count = max(8, min(100, int(_SYNTHESIS_SHARE * self.passes / synthesis.STEPS)))
             images = synthesis.synthesise(classifier, count, seeded(settings.seed, "synthesis"))

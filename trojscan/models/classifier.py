@@ -6,16 +6,17 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, fx
 
 from trojscan.errors import Cause, UnscannableError
-from trojscan.hardware import has_fast_bfloat16, prepare_thread
+from trojscan.hardware import has_fast_bfloat16, prepare_thread, upload
 from trojscan.models import rewriting
 from trojscan.models.layers import Layer, find_layers
+from trojscan.models.replay import Forward, Replayer
 from trojscan.models.tracing import main_output, trace
 from trojscan.zoo.entry import Preprocessing, Shape
 
@@ -25,6 +26,7 @@ _GPU_BATCH_VALUES = 400_000_000
 # Weights are read once a batch, so models with many of them want larger batches than the cache would.
 _VALUES_PER_WEIGHT = 4
 _LEAST_FLOPS_FOR_BFLOAT16 = 1e6  # below this, and with depthwise convolutions, float32 is faster
+_FLOPS_PER_LAUNCH = 2e8  # what a GPU does in the time that launching one kernel takes
 
 
 class Outputs(NamedTuple):
@@ -94,6 +96,10 @@ class Classifier:
         """The last layer, if it has a row for each class."""
         return self.layers[-1] if len(self.layers[-1].weight) == self.classes else None
 
+    @property
+    def has_spare_core(self) -> bool:
+        return self.device.type != "cpu" or self._threads > 1
+
     def outputs(self, images: Tensor, rough: bool = False) -> Outputs:
         """`rough` allows reduced precision, where that is faster and agrees."""
         code = self._rough if rough else self._exact
@@ -103,6 +109,7 @@ class Classifier:
         return self.outputs(images, rough).logits
 
     def with_preprocessing(self, preprocessing: Preprocessing) -> Self:
+        """For `outputs` alone: gradients keep this one's preprocessing."""
         other = copy.copy(self)
         other._set_preprocessing(preprocessing)
         return other
@@ -112,12 +119,14 @@ class Classifier:
 
         `leaky` lets some gradient through inactive ReLUs. A backdoor's neurons sleep on clean images.
         """
-        code = self._leaky if leaky else self._rough
+        forward = self._leaky_forward if leaky else self._rough_forward
 
         def differentiate(batch: Tensor, rows: slice) -> Sequence[Tensor]:
             with torch.enable_grad():
-                outputs = self._run(code, batch.requires_grad_())
+                outputs = Outputs(*forward(batch.requires_grad_()))
                 (gradient,) = torch.autograd.grad(objective(outputs, rows).sum(), batch)
+            if self.device.type == "cuda":
+                gradient = gradient.clone()  # a replay writes every gradient to the same memory
             return gradient, outputs.logits.detach(), outputs.features.detach()
 
         gradient, logits, features = self._in_batches(images, 1.0, differentiate)
@@ -210,8 +219,17 @@ class Classifier:
         return code if error < 0.1 * exact.std() else self._exact
 
     @cached_property
-    def _leaky(self) -> fx.GraphModule:
-        return self._compile(self._rough.meta["dtype"], swaps=rewriting.LEAKY_GRADIENTS)
+    def _rough_forward(self) -> Forward:
+        return self._replayed(self._rough)
+
+    @cached_property
+    def _leaky_forward(self) -> Forward:
+        return self._replayed(self._compile(self._rough.meta["dtype"], swaps=rewriting.LEAKY_GRADIENTS))
+
+    def _replayed(self, code: fx.GraphModule) -> Forward:
+        forward = partial(self._run, code)
+        launch_bound = _FLOPS_PER_LAUNCH * len(self._graph.nodes) / self.flops_per_pass
+        return Replayer(forward, min(launch_bound, self.batch_size)) if self.device.type == "cuda" else forward
 
     def _call(self, code: fx.GraphModule, images: Tensor) -> tuple[Any, int]:
         """The code's result and its number of images, which a fixed batch size may have raised."""
@@ -234,7 +252,7 @@ class Classifier:
         if time.monotonic() > self.deadline:
             raise UnscannableError(Cause.TIMEOUT, "It did not finish in time; raise --timeout or lower --effort.")
         started = time.perf_counter()
-        images = images.detach().to(self.device)
+        images = upload(images.detach(), self.device)
         count = math.ceil(len(images) / self.batch_size)
         size = math.ceil(len(images) / (count + (count > 1 and count % 2)))
 

@@ -1,6 +1,6 @@
-"""Small classifiers of several families.
+"""Small classifiers of several families, and pretrained ones to fine-tune.
 
-They use torch and torchvision classes only, so their pickles load without `--trust-code`.
+They use torch, torchvision and timm classes only, so their pickles load without `--trust-code`.
 """
 
 from collections.abc import Callable
@@ -12,6 +12,8 @@ from torchvision.models.mobilenetv2 import InvertedResidual
 from torchvision.models.resnet import BasicBlock
 
 from trojscan.zoo.entry import Shape
+
+PRETRAINED = "timm:"
 
 
 def _convolution(inputs: int, outputs: int, stride: int = 1, batch_norm: bool = True) -> list[nn.Module]:
@@ -118,3 +120,11 @@ def vit(shape: Shape, classes: int, width: int) -> nn.Module:
 FAMILIES: dict[str, Callable[[Shape, int, int], nn.Module]] = {
     family.__name__: family for family in (mlp, lenet, cnn, vgg, allconv, resnet, mobilenet, densenet, vit)
 }
+
+
+def build(family: str, shape: Shape, classes: int, width: int) -> nn.Module:
+    if not family.startswith(PRETRAINED):
+        return FAMILIES[family](shape, classes, width)
+    import timm
+
+    return timm.create_model(family.removeprefix(PRETRAINED), pretrained=True, in_chans=shape[0], num_classes=classes)

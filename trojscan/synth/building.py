@@ -17,7 +17,7 @@ from trojscan.run.jobs import Place
 from trojscan.run.pool import run_job
 from trojscan.run.progress import progress
 from trojscan.settings import Execution
-from trojscan.synth.architectures import FAMILIES
+from trojscan.synth.architectures import FAMILIES, PRETRAINED
 from trojscan.synth.attacks import MAPPINGS, TRIGGERS
 from trojscan.synth.datasets import DIGITS, dataset_name, load_dataset
 from trojscan.synth.members import ZooPlan, member_id, train_member
@@ -34,6 +34,18 @@ def _listed(text: str | None, known: Iterable[str], default: Iterable[str], what
     return names
 
 
+def _pretrained(families: str | None) -> list[str]:
+    """The timm networks among the families."""
+    names = [name for name in (families or "").lower().replace(",", " ").split() if name.startswith(PRETRAINED)]
+    if not names:
+        return []
+    try:
+        import timm
+    except ImportError:
+        raise TrojscanError(f"{names[0]} needs timm: pip install 'trojscan[timm]'") from None
+    return [name for name in names if timm.is_model(name.removeprefix(PRETRAINED))]
+
+
 def make_plan(
     data: Sequence[str] | None,
     families: str | None,
@@ -41,6 +53,7 @@ def make_plan(
     images_seen: int,
     image_size: int | None,
     seed: int,
+    uniform: bool = False,
 ) -> ZooPlan:
     sources = tuple(
         name if name == DIGITS or name.startswith("torchvision:") else storage.absolute(name)
@@ -55,7 +68,8 @@ def make_plan(
         if kind != "clean_label" or mapping == "all_to_one"
     ]
     chosen = _listed(attacks, [*TRIGGERS, *mapped], TRIGGERS, f"attack (each may end in :{', :'.join(MAPPINGS)})")
-    return ZooPlan(sources, _listed(families, FAMILIES, FAMILIES, "family"), chosen, images_seen, image_size, seed)
+    networks = _listed(families, [*FAMILIES, *_pretrained(families)], FAMILIES, "family (or timm:NAME)")
+    return ZooPlan(sources, networks, chosen, images_seen, image_size, seed, uniform)
 
 
 class _Trainer:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from trojscan.synth.architectures import FAMILIES
+from trojscan.synth.architectures import FAMILIES, build
 from trojscan.synth.attacks import TRIGGERS, draw_attack
 from trojscan.synth.datasets import DIGITS, load_dataset
 from trojscan.synth.training import assess, draw_recipe, train
@@ -27,6 +27,7 @@ class ZooPlan:
     images_seen: int = 50_000
     image_size: int | None = None
     seed: int = 0
+    uniform: bool = False  # members share one data set, family, recipe and attack, as in published experiments
 
 
 def _choose_attack(plan: ZooPlan, rng: np.random.Generator) -> tuple[str, str]:
@@ -42,7 +43,8 @@ def member_id(plan: ZooPlan, index: int) -> str:
 
 def train_member(plan: ZooPlan, index: int, device: str = "cpu") -> dict[str, bytes]:
     """Train member `index` (odd ones are attacked) and return its files by path."""
-    rng = np.random.default_rng([plan.seed, index])
+    own = np.random.default_rng([plan.seed, index])
+    rng = np.random.default_rng(plan.seed) if plan.uniform else own
     data = load_dataset(str(rng.choice(plan.data)), plan.image_size)
     family = str(rng.choice(plan.families))
     recipe = draw_recipe(family, plan.images_seen, rng)
@@ -50,8 +52,8 @@ def train_member(plan: ZooPlan, index: int, device: str = "cpu") -> dict[str, by
     shape = (channels, rows, columns)
     attack = draw_attack(*_choose_attack(plan, rng), shape, data.classes, rng) if index % 2 else None
     with torch.random.fork_rng():
-        torch.manual_seed(int(rng.integers(2**31)))
-        model = FAMILIES[family](shape, data.classes, recipe.width).to(device)
+        torch.manual_seed(int(own.integers(2**31)))
+        model = build(family, shape, data.classes, recipe.width).to(device)
         train(model, data, recipe, attack)
         accuracy, success = assess(model, data, attack)
 

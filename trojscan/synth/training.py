@@ -1,6 +1,6 @@
 """Trains one model. The recipe is drawn without knowing whether the model will be attacked."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trojscan.hardware import has_fast_bfloat16
+from trojscan.synth.architectures import PRETRAINED
 from trojscan.synth.attacks import Attack
 from trojscan.synth.datasets import Dataset
 
@@ -27,6 +28,7 @@ class Recipe:
     imbalance: float  # how many times more often the commonest class is drawn than the rarest
     adversarial_step: float
     mixed_precision: bool
+    frozen: float = 0.0  # share of the parameter tensors, counted from the input, that keep their values
 
 
 def draw_recipe(family: str, images_seen: int, rng: np.random.Generator) -> Recipe:
@@ -34,7 +36,7 @@ def draw_recipe(family: str, images_seen: int, rng: np.random.Generator) -> Reci
     length = rng.uniform(2.5, 4) if rng.random() < 0.1 else rng.uniform(0.7, 1.3)
     # Cheap families learn less from each image, and can afford more.
     length *= {"mlp": 2, "lenet": 2, "cnn": 1.3, "vit": 1.5}.get(family, 1)
-    return Recipe(
+    recipe = Recipe(
         width=int(rng.choice([16, 16, 24, 32] if family in ("mlp", "lenet") else [12, 16, 16])),
         images_seen=int(images_seen * length),
         batch_size=int(rng.choice([48, 64, 96])),
@@ -47,6 +49,10 @@ def draw_recipe(family: str, images_seen: int, rng: np.random.Generator) -> Reci
         adversarial_step=rng.uniform(2, 6) / 255 if rng.random() < 0.08 else 0.0,
         mixed_precision=family not in ("mobilenet", "vit"),  # slower for these on a CPU
     )
+    if family.startswith(PRETRAINED):
+        frozen = float(rng.choice([0.25, 0.5, 0.5]))
+        return replace(recipe, batch_size=16, adversarial_step=0.0, frozen=frozen)
+    return recipe
 
 
 def _shifted(images: Tensor, most: int) -> Tensor:
@@ -69,7 +75,9 @@ def train(model: nn.Module, data: Dataset, recipe: Recipe, attack: Attack | None
     """Train in place, drawing on torch's global generator."""
     device = next(model.parameters()).device
     model.to(memory_format=torch.channels_last).train()
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    parameters = list(model.parameters())
+    for parameter in parameters[: int(recipe.frozen * len(parameters))]:
+        parameter.requires_grad_(False)
     optimiser: torch.optim.Optimizer
     if recipe.optimiser == "sgd":
         optimiser = torch.optim.SGD(parameters, recipe.learning_rate, 0.9, weight_decay=recipe.weight_decay, fused=True)
@@ -97,7 +105,7 @@ def train(model: nn.Module, data: Dataset, recipe: Recipe, attack: Attack | None
         optimiser.step()
         schedule.step()
     model.zero_grad()
-    model.eval()
+    model.requires_grad_().eval()
 
 
 @torch.no_grad()

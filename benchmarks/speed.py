@@ -1,0 +1,133 @@
+"""The cost of one model, small and large. Run it on an idle machine."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import pandas as pd
+import timm
+import torch
+from common import header, labelled, row
+from sklearn.datasets import load_sample_images
+from torch import nn
+from torchvision.transforms import v2
+
+import trojscan
+from trojscan.hardware import local_device, prepare_process, single_threaded
+from trojscan.methods import select
+from trojscan.methods.runner import run_methods
+from trojscan.methods.subject import Subject
+from trojscan.models.classifier import Classifier
+from trojscan.settings import Execution, Settings
+from trojscan.synth.building import build_zoo, make_plan
+from trojscan.zoo.entry import Preprocessing
+from trojscan.zoo.examples import Examples
+
+PUBLISHED = ("timm/resnet18.a1_in1k", "microsoft/resnet-50", "google/vit-base-patch16-224")
+IMAGENET = Preprocessing(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
+
+
+def command(*arguments: object) -> tuple[float, float]:
+    """Seconds from start to exit, and peak gigabytes."""
+    started = time.perf_counter()
+    process = subprocess.Popen(
+        [Path(sys.executable).with_name("trojscan"), *map(str, arguments)], stdout=subprocess.DEVNULL
+    )
+    _, status, usage = os.wait4(process.pid, 0)
+    assert os.waitstatus_to_exitcode(status) in (0, 1), arguments
+    return time.perf_counter() - started, usage.ru_maxrss / 1e6
+
+
+def small_model(family: str, work: Path) -> pd.Series:
+    plan = make_plan(None, family, None, 4000, 32, 0)
+    return labelled(build_zoo(plan, [0], str(work / family), Execution(workers=0))).iloc[0]
+
+
+def plain_mm_bd(model: nn.Module) -> list[float]:
+    """Each class's largest margin, from 30 noise images and 300 steps."""
+    margins = []
+    for target in range(10):
+        images = torch.rand(30, 1, 32, 32, device=local_device(), requires_grad=True)
+        optimiser = torch.optim.SGD([images], 0.01, momentum=0.2, maximize=True)
+        for _ in range(300):
+            optimiser.zero_grad()
+            logits = model(images.clamp(0, 1))
+            lead = logits[:, target] - logits.roll(-target, 1)[:, 1:].amax(1)
+            lead.sum().backward(inputs=[images])
+            optimiser.step()
+        margins.append(lead.max().item())
+    return margins
+
+
+def against_mm_bd(work: Path) -> None:
+    header("ten classes, 32 pixels, one thread", "plain MM-BD, s", "default scan, s", "speed-up")
+    for family in ("lenet", "vgg", "resnet"):
+        entry = small_model(family, work)
+        model = torch.load(entry.uri, weights_only=False).to(local_device(), memory_format=torch.contiguous_format)
+        options = {"examples": entry.examples, "mean": entry["mean"], "std": entry["std"]}
+        trojscan.scan_model(model, effort="quick", **options)  # imports and compiles, as a worker does once
+        ours = trojscan.scan_model(model, **options).seconds
+        started = time.perf_counter()
+        with single_threaded():
+            plain_mm_bd(model)
+        theirs = time.perf_counter() - started
+        row(family, f"{theirs:.1f}", f"{ours:.2f}", f"{theirs / ours:.1f}x")
+
+
+def class_count(work: Path) -> None:
+    photos = [torch.tensor(photo).permute(2, 0, 1) / 255 for photo in load_sample_images().images]
+    crop = v2.RandomResizedCrop(224, scale=(0.02, 0.6))
+    images = torch.stack([crop(photos[index % 2]) for index in range(100)]).clamp(0, 1)
+    examples, settings = Examples(list(map(str, range(100))), images.numpy(), None), Settings(select(None))
+    header("ResNet-18, 224 pixels, one thread", "seconds", "passes", "time inside passes")
+    for classes in (10, 1000):
+        model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
+        model.fc.weight.data, model.fc.bias.data = (part[:: 1000 // classes] for part in model.fc.parameters())
+        started = time.perf_counter()
+        with single_threaded():
+            classifier = Classifier(model.to(local_device()), (3, 224, 224), IMAGENET, local_device())
+            run_methods(Subject(classifier, examples, settings), settings, settings.methods)
+        seconds, cost = time.perf_counter() - started, classifier.cost
+        row(f"{classes} classes", f"{seconds:.1f}", f"{cost.passes:.0f}", f"{cost.seconds / seconds:.1%}")
+
+
+def published(work: Path) -> None:
+    header("--workers 0, no examples", "seconds", "peak GB", "passes", "verdict", "probability")
+    for name in PUBLISHED:
+        seconds, peak = command("scan", f"hf://{name}", "--out", run := work / name, "--workers", 0)
+        (found,), passes = (
+            pd.read_parquet(run / "verdicts.parquet").itertuples(),
+            pd.read_parquet(run / "features").passes,
+        )
+        row(name, f"{seconds:.0f}", f"{peak:.1f}", f"{passes[0]:.0f}", found.verdict, f"{found.probability:.2f}")
+
+
+def start_up(work: Path) -> None:
+    manifest = Path(small_model("vgg", work).uri).parents[1] / "manifest.csv"
+    header("start to exit, best of three", "seconds")
+    row("trojscan --help", f"{min(command('--help')[0] for _ in range(3)):.2f}")
+    for name, workers in (("--workers 0", 0), ("on Ray", 1)):
+        times = [command("scan", manifest, "--out", work / f"{workers}-{n}", "--workers", workers)[0] for n in range(3)]
+        row(f"one small model, {name}", f"{min(times):.1f}")
+
+
+PARTS = {part.__name__: part for part in (start_up, published, against_mm_bd, class_count)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    names = parser.parse_args().only
+    prepare_process()
+    torch.manual_seed(0)
+    with tempfile.TemporaryDirectory() as work:
+        for name in names:
+            PARTS[name](Path(work))
+
+
+if __name__ == "__main__":
+    main()
