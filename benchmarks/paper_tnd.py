@@ -27,11 +27,13 @@ def _models(arguments: Namespace) -> pd.DataFrame:
     return pd.concat([models[models.label == "0"].head(CLEAN_MODELS), models[models.attack.isin(PATCHES)]])
 
 
-def _scan(arguments: Namespace, name: str, method: str, **options: object) -> pd.DataFrame:
+def _scan(arguments: Namespace, name: str, method: str, effort: str = "standard", **options: object) -> pd.DataFrame:
     """With `builtin_score`: the method's calibrated score at default options, applied whatever these are."""
     run, named = arguments.work / "tnd" / name, {f"{method}.{key}": value for key, value in options.items()}
-    verdicts = scan(_models(arguments), run, arguments.workers, methods=[method, "head"], method_options=named)
-    settings = Settings(select(method))
+    verdicts = scan(
+        _models(arguments), run, arguments.workers, methods=[method, "head"], method_options=named, effort=effort
+    )
+    settings = Settings(select(method), effort)
     judged = builtin_detector(settings).judge(feature_table(rejudge(str(run)).records, settings), 0.05)
     return verdicts.join(judged.score.rename("builtin_score"), how="inner").astype({"label": int})
 
@@ -67,14 +69,15 @@ def dltnd(arguments: Namespace) -> None:
     figure = Figure(figsize=(8, 3.4), layout="tight")
     models, targets = figure.subplots(1, 2)
     header("", "clean right, MAD", "trojaned right, MAD", "AUC, statistic", "AUC, probability", "target AUC", "passes")
-    for count in (5, 2, 1):
-        found = _scan(arguments, f"dltnd-{count}", "dltnd", images_per_class=count, rule="mad")
+    for count, effort in ((5, "thorough"), (5, "standard"), (2, "standard"), (1, "standard")):
+        found = _scan(arguments, f"dltnd-{count}-{effort}", "dltnd", effort, images_per_class=count, rule="mad")
+        name = f"{count} a class, {effort}"
         is_target, similarity = _target_labels(found)
         scores = _auc(found, "dltnd_statistic"), _auc(found, "builtin_score"), f"{auc(similarity, is_target):.2f}"
-        row(f"DL-TND, {count} a class", *_right(found, "dltnd"), *scores, found.passes.max())
-        _plot(models, f"{count} a class", found.label.to_numpy(), found.builtin_score.to_numpy())
-        _plot(targets, f"{count} a class", is_target, similarity)
-        print("AUC of each similarity:", {name: _auc(found, name) for name in found.filter(like=".similarity.")})
+        row(f"DL-TND, {name}", *_right(found, "dltnd"), *scores, found.passes.max())
+        _plot(models, name, found.label.to_numpy(), found.builtin_score.to_numpy())
+        _plot(targets, name, is_target, similarity)
+        print("AUC of each similarity:", {column: _auc(found, column) for column in found.filter(like=".similarity.")})
     found = _scan(arguments, "nc", "nc")
     row("NC", *_right(found, "nc"), _auc(found, "nc_statistic"), _auc(found, "builtin_score"), "", found.passes.max())
     _plot(models, "Neural Cleanse", found.label.to_numpy(), found.builtin_score.to_numpy())

@@ -35,7 +35,7 @@ Column = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 AUTHORS_SAMPLING = {"topology.sampling": "grid", "topology.correlation": "distance"}
 
 
-def _zoo(arguments: Namespace, family: str) -> tuple[pd.DataFrame, Dataset]:
+def uniform_zoo(arguments: Namespace, family: str) -> tuple[pd.DataFrame, Dataset]:
     # These seeds draw the paper's kind of attack: a 4x4 patch in a corner, on one class, with no cover images.
     source, images_seen, seed, models = {
         "lenet": (arguments.data[0], 12_000, 15, 140),
@@ -46,7 +46,7 @@ def _zoo(arguments: Namespace, family: str) -> tuple[pd.DataFrame, Dataset]:
     return labelled(manifest), load_dataset(source)
 
 
-def _classifier(uri: str, data: Dataset) -> Classifier:
+def classifier_of(uri: str, data: Dataset) -> Classifier:
     module = load_checkpoint({uri: Path(uri).read_bytes()}).module
     return Classifier(module, tuple(data.test_images.shape[1:]), Preprocessing(mean=(data.mean,), std=(data.std,)))
 
@@ -111,7 +111,7 @@ def _shortcuts(models: pd.DataFrame, data: Dataset) -> None:
     images = load_trigger(models.trigger_file.dropna().iloc[0])(data.test_images[:300] / 255)
     lengths = []
     for uri in models.uri:
-        classifier = _classifier(uri, data)
+        classifier = classifier_of(uri, data)
         graph = correlate(classifier, images, choose_neurons(classifier, 1500, torch.Generator().manual_seed(0)))
         lengths.append(topology.shortcut_lengths(pair(1 - graph.correlation), graph.layers))
     header("layers crossed by", "clean", "trojaned", "t", "p")
@@ -122,7 +122,7 @@ def _shortcuts(models: pd.DataFrame, data: Dataset) -> None:
 
 
 def _experiments(arguments: Namespace, family: str) -> None:
-    models, data = _zoo(arguments, family)
+    models, data = uniform_zoo(arguments, family)
     _compare(models, arguments.work / family, arguments.workers)
     with single_threaded():
         _shortcuts(models, data)
@@ -138,8 +138,8 @@ def resnet_zoo(arguments: Namespace) -> None:
 
 def convergence(arguments: Namespace) -> None:
     """Cosine diagrams from n images, against those from all training images."""
-    models, data = _zoo(arguments, "lenet")
-    classifier, rng = _classifier(models.uri[0], data), np.random.default_rng(0)
+    models, data = uniform_zoo(arguments, "lenet")
+    classifier, rng = classifier_of(models.uri[0], data), np.random.default_rng(0)
     neurons = choose_neurons(classifier, 1500, torch.Generator().manual_seed(0))
     activations = classifier.activations(data.train_images / 255, neurons).numpy()
     activations = activations[:, (activations > 0).mean(0) > 0.25]  # the theorem bounds second moments from below

@@ -1,12 +1,14 @@
 """The experiments of the two papers: trains their zoos, prints their tables and draws their figures."""
 
 import paper_recovery
+import paper_sampling
 import paper_tnd
 import paper_topology
 from common import zoo_arguments
 
 EXPERIMENTS = {
     "lenet": paper_topology.lenet_zoo,
+    "sampling": paper_sampling.compare,
     "resnet": paper_topology.resnet_zoo,
     "convergence": paper_topology.convergence,
     "dltnd": paper_tnd.dltnd,

@@ -1,4 +1,4 @@
-"""Makes the built-in detector: trains the calibration zoo, scans it under each condition and writes builtin.json.
+"""Makes the built-in detector: trains the calibration zoos, scans them under each condition and writes builtin.json.
 
 Every step resumes, so running it again does only what is missing.
 """
@@ -9,17 +9,20 @@ import logging
 import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
 from trojscan.detector import builtin
 from trojscan.detector.reducer import feature_table
 from trojscan.methods import DEFAULT_METHODS, METHODS, select
+from trojscan.methods.inversion import PROBES
 from trojscan.run.audit import measure_zoo
 from trojscan.run.status import RunClaim
 from trojscan.settings import Execution, Settings
 from trojscan.synth.architectures import FAMILIES
 from trojscan.synth.building import build_zoo, make_plan
+from trojscan.synth.scenes import scenes_plan
 from trojscan.zoo.entry import ModelEntry
 from trojscan.zoo.listing import list_zoo
 
@@ -50,6 +53,8 @@ SCANS = {
     "thorough": Scan(DEFAULT_METHODS, "thorough", True, 46, 28),
     "baselines": Scan(("nc", "dltnd"), "standard", True, 40, 35),
 }
+LARGE_MODELS = 24
+LARGE_SCANS = {"quick": Scan(("inversion",), "quick", True), "synthetic": Scan(("inversion",), "quick", False)}
 
 
 def with_fewer_examples(entry: ModelEntry) -> ModelEntry:
@@ -60,8 +65,7 @@ def with_fewer_examples(entry: ModelEntry) -> ModelEntry:
     return replace(entry, examples=str(fewer))
 
 
-def measure(name: str, entries: list[ModelEntry], work: Path, execution: Execution) -> pd.DataFrame:
-    scan, run = SCANS[name], str(work / name)
+def measure(scan: Scan, entries: list[ModelEntry], run: str, execution: Execution) -> pd.DataFrame:
     chosen = [entry for entry in entries if entry.label == 0][: scan.clean]
     chosen += [entry for entry in entries if entry.label == 1][: scan.trojaned]
     chosen = [entry if scan.examples else replace(entry, examples=None) for entry in chosen]
@@ -72,28 +76,44 @@ def measure(name: str, entries: list[ModelEntry], work: Path, execution: Executi
     return feature_table(records, settings).join(attacks)
 
 
+def measure_all(scans: dict[str, Scan], entries: list[ModelEntry], work: Path, execution: Execution) -> pd.DataFrame:
+    tables = [measure(scan, entries, str(work / name), execution) for name, scan in scans.items()]
+    return pd.concat(tables, ignore_index=True)
+
+
+def small_images(data: list[str], work: Path, execution: Execution) -> dict[str, Any]:
+    families = ",".join(family for family in FAMILIES if family != UNSEEN_FAMILY)
+    for seed, attacks, members in PARTS:
+        manifest = build_zoo(
+            make_plan(data, families, attacks, 50_000, None, seed), members, str(work / "zoo"), execution
+        )
+    entries = [
+        with_fewer_examples(entry) if index % 3 == 0 else entry for index, entry in enumerate(list_zoo(manifest))
+    ]
+    table = measure_all(SCANS, entries, work, execution)
+    return builtin.calibrate(table, [name for name in METHODS if table.columns.str.startswith(f"{name}.").any()])
+
+
+def large_images(signs: str, work: Path, execution: Execution) -> pd.DataFrame:
+    manifest = build_zoo(scenes_plan(signs, work, seed=5), range(LARGE_MODELS), str(work / "zoo"), execution)
+    return measure_all(LARGE_SCANS, list_zoo(manifest), work, execution)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", nargs=4, required=True, help="MNIST, Fashion-MNIST, CIFAR-10 and GTSRB at 32 pixels")
     parser.add_argument("--work", type=Path, required=True)
     parser.add_argument("--workers", type=int)
-    parser.add_argument("--scans", nargs="+", choices=SCANS, default=list(SCANS))
-    parser.add_argument("--measure-only", action="store_true")
+    parser.add_argument("--large-only", action="store_true", help="refit only the searches for large images")
     arguments = parser.parse_args()
     logging.basicConfig(level=logging.INFO)
     work, execution = arguments.work.resolve(), Execution(arguments.workers)
-    families = ",".join(family for family in FAMILIES if family != UNSEEN_FAMILY)
-    for seed, attacks, members in PARTS:
-        plan = make_plan(arguments.data, families, attacks, 50_000, None, seed)
-        manifest = build_zoo(plan, members, str(work / "zoo"), execution)
-    entries = [
-        with_fewer_examples(entry) if index % 3 == 0 else entry for index, entry in enumerate(list_zoo(manifest))
-    ]
-    table = pd.concat([measure(name, entries, work, execution) for name in arguments.scans], ignore_index=True)
-    if not arguments.measure_only:
-        methods = [name for name in METHODS if table.columns.str.startswith(f"{name}.").any()]
-        calibration = json.dumps(builtin.calibrate(table, methods), separators=(",", ":"))
-        Path(builtin.__file__).with_name(builtin.FILE).write_text(calibration.replace("},", "},\n") + "\n")
+    file = Path(builtin.__file__).with_name(builtin.FILE)
+    calibration = (
+        json.loads(file.read_text()) if arguments.large_only else small_images(arguments.data, work, execution)
+    )
+    builtin.add_experts(calibration, large_images(arguments.data[3], work / "large", execution), "inversion", PROBES)
+    file.write_text(json.dumps(calibration, separators=(",", ":")).replace("},", "},\n") + "\n")
 
 
 if __name__ == "__main__":

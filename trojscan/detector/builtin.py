@@ -5,6 +5,7 @@ the methods, and the clean scores that set the threshold, are worked out from th
 """
 
 import json
+from collections.abc import Iterable
 from dataclasses import asdict
 from functools import cache
 from importlib import resources
@@ -121,6 +122,16 @@ def _calibrate_method(name: str, table: pd.DataFrame, models: list[str]) -> dict
             effort: [None if np.isnan(score) else score for score in column] for effort, column in by_effort.items()
         },
     }
+
+
+def add_experts(calibration: dict[str, Any], table: pd.DataFrame, method: str, groups: Iterable[str]) -> None:
+    """Fits the experts of searches that the first zoo never ran, on a zoo of their own. Clean models score so low
+    in them that the thresholds stand."""
+    features = table.filter(regex=rf"^{method}\.({'|'.join(groups)})\.")
+    for inputs, rows in table.groupby(table.condition.str.partition("/")[0]):
+        labels = rows.label.to_numpy(int)
+        fitted = fit_experts(features.loc[rows.index], labels, True, balanced_weights(labels))
+        calibration["methods"][method][inputs]["experts"] |= {group: asdict(expert) for group, expert in fitted.items()}
 
 
 def calibrate(table: pd.DataFrame, methods: list[str]) -> dict[str, Any]:

@@ -88,7 +88,8 @@ def _reason(record: Record, judged: dict[str, Any]) -> str:
     else:
         reason = "No sign of a trojan beyond what clean models show" + (f" (at most, {sentence})" if sentence else "")
     model = record.measurement.details["model"]
-    searched = quoted_finding(record, {"method": "inversion", "group": "mask"}).get("targets_searched")
+    searches = record.measurement.details.get("inversion", {}).get("findings", {}).values()
+    searched = max((search["targets_searched"] or 0 for search in searches), default=0)
     if searched and searched < model["classes"] and not judged["flagged"]:
         reason += f"; this effort covered only the {searched} likeliest of {model['classes']} target classes"
     return (

@@ -92,7 +92,7 @@ class Searcher:
         gains = (seen[-last:] - before).mean((0, 2)) / sizes
         return Round(sources, targets, state, sizes, before.mean((0, 2)) + gains, gains)
 
-    def _held_out_within(self, passes: float, candidates: int, first: Tensor | None = None) -> Sample:
+    def held_out_within(self, passes: float, candidates: int, first: Tensor | None = None) -> Sample:
         """As many held-out images as the passes allow, starting with those of the classes in `first`."""
         held_out = self.held_out
         if first is not None:
@@ -108,7 +108,7 @@ class Searcher:
         )
         promise = standardised(screened.margins) + standardised(screened.gains)
         best = promise.argsort(descending=True, stable=True)[:finalists]
-        held_out = self._held_out_within(0.08 * passes, len(best), sources[best])
+        held_out = self.held_out_within(0.08 * passes, len(best), sources[best])
         rest = (1 - _SCREENING_SHARE) * passes - len(best) * len(held_out) / 2
         final = self._advance(family, select(screened.state, best), sources[best], targets[best], rest, (0.6, 1))
         return Outcome(
@@ -117,7 +117,7 @@ class Searcher:
 
     def scramble(self, family: Budgeted, passes: float, restarts: int) -> tuple[State, Sample, Tensor]:
         """Triggers that move every class, each to a different place; the held-out images; and their stamped logits."""
-        held_out = self._held_out_within(0.1 * passes, restarts)
+        held_out = self.held_out_within(0.1 * passes, restarts)
         passes = passes / restarts - len(held_out) / 2
         classes = self.pool.labels.unique()
         each = min(len(classes), 10, max(2, int(passes / 16)))

@@ -4,7 +4,7 @@ Margins and gains are in typical clean margins. A gain is the rise of the target
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -81,6 +81,12 @@ def all_to_one(outcome: Outcome, searcher: Searcher) -> Statistics:
         "resistance": -usual.expand_as(easy),
     }
     return Statistics(features, low, moved)
+
+
+def plain_trigger(outcome: Outcome, searcher: Searcher) -> Statistics:
+    """A plain shape or filter hardly moves a clean model, so its effect needs no comparison with other classes'."""
+    found = all_to_one(outcome, searcher)
+    return replace(found, features={name: found.features[name] for name in ("margin", "success", "steadiness", "lead")})
 
 
 def _pair_appearance(outcome: Outcome, searcher: Searcher) -> dict[str, Tensor]:

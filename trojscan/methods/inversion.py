@@ -12,6 +12,7 @@ from torch import Tensor
 from trojscan.inversion import statistics
 from trojscan.inversion.engine import State, select
 from trojscan.inversion.families import Additive, Budgeted, Colour, Mask, Warp
+from trojscan.inversion.probing import Bred, Filter, Polygon, probe
 from trojscan.inversion.samples import Sample
 from trojscan.inversion.search import ANY_SOURCE, Outcome, Searcher
 from trojscan.inversion.statistics import Statistics
@@ -21,6 +22,7 @@ from trojscan.methods.subject import Brief, Evidence, Finding, Subject, class_sc
 from trojscan.zoo.entry import Shape
 
 _PREVIEWS = 4
+_LARGE_SIDE = 96
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,12 @@ def _all_to_all(searcher: Searcher, family: Budgeted, passes: float, _: Tensor) 
     return _best(statistics.all_to_all(held_out, logits), state, held_out, logits)[1]
 
 
+def _probed(searcher: Searcher, family: Budgeted, passes: float, _: Tensor) -> _Result | None:
+    assert isinstance(family, Bred)
+    outcome = probe(searcher, family, passes)
+    return _best_finalist(statistics.plain_trigger(outcome, searcher), outcome)
+
+
 @dataclass(frozen=True)
 class _Search:
     run: Callable[[Searcher, Budgeted, float, Tensor], _Result | None]
@@ -92,6 +100,15 @@ SEARCHES = {
     "pair_patch": _Search(_one_to_one, partial(Mask, area=0.011, window=5), 34, 6000),
     "pair_additive": _Search(_one_to_one, partial(Additive, adapts=True), 18, 6000),
 }
+PROBES = {"polygon": _Search(_probed, Polygon, 15, 0), "filter": _Search(_probed, Filter, 9, 0)}
+
+
+def _searches(shape: Shape, passes: float) -> dict[str, _Search]:
+    searches = SEARCHES
+    if min(shape[1:]) >= _LARGE_SIDE:
+        searches = PROBES | SEARCHES | {"mask": replace(SEARCHES["mask"], needs=400)}
+        del searches["colour"]
+    return {name: search for name, search in searches.items() if passes >= search.needs}
 
 
 def _finding(result: _Result, family: Budgeted, synthetic: bool) -> Finding:
@@ -123,16 +140,15 @@ def measure(subject: Subject, brief: Brief) -> Evidence:
     searcher = Searcher(classifier, subject.sample, brief.generator)
     probes = max(8, min(64, int(brief.passes / 30)))
     targets = ranked_targets(classifier, subject.sample, probes, brief.generator)
-    searches = {name: search for name, search in SEARCHES.items() if brief.passes >= search.needs}
+    searches = _searches(classifier.shape, brief.passes)
     unit = (brief.passes - probes / 2) / sum(search.weight for search in searches.values())
     evidence = Evidence({})
     for group, search in searches.items():
         family = search.family(classifier.shape)
         if result := search.run(searcher, family, unit * search.weight, targets):
             evidence.findings[group] = finding = _finding(result, family, synthetic=subject.names is None)
-            features = (
-                {"success": finding.success or 0.0} | result.features | statistics.context(classifier, result.target)
-            )
+            context = {} if group in PROBES else statistics.context(classifier, result.target)
+            features = {"success": finding.success or 0.0} | result.features | context
             evidence.features.update({f"{group}.{name}": value for name, value in features.items()})
             evidence.arrays.update(
                 {f"{group}/{name}": array for name, array in _arrays(result, family, subject.names).items()}
