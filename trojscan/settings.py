@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +10,7 @@ from trojscan.errors import TrojscanError
 
 FORMAT_VERSION = 1
 DEFAULT_FALSE_ALARM_RATE = 0.05
+_LARGE_SIDE = 96
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,11 @@ class Execution:
             raise TrojscanError(f"--gpu-share must lie between 0 and 1, not {self.gpu_share}")
         if not self.timeout > 0:
             raise TrojscanError(f"--timeout must be above 0 seconds, not {self.timeout}")
+
+
+def is_large(shape: Sequence[int]) -> bool:
+    """Large images get searches and a calibration of their own."""
+    return min(shape[1:]) >= _LARGE_SIDE
 
 
 def check_false_alarm_rate(rate: float) -> None:

@@ -15,13 +15,13 @@ import numpy as np
 import pandas as pd
 
 from trojscan.detector.experts import balanced_weights, fit_experts, method_score
-from trojscan.detector.model import Detector, Fusion, read_experts
+from trojscan.detector.model import LARGE, Detector, Fusion, conditions, read_experts
 from trojscan.errors import TrojscanError
 from trojscan.methods import METHODS, select
-from trojscan.settings import EFFORTS, FORMAT_VERSION, Settings
+from trojscan.settings import FORMAT_VERSION, Settings
 
 FILE = "builtin.json"
-INPUTS = ("examples", "synthetic")
+_CARRIES_TO_LARGE_IMAGES = ("head", "inversion")
 _FOLDS = 5
 _SPARSITY = 1.5  # nats that a method must save, per unit of weight, to count at all
 
@@ -45,7 +45,10 @@ def _join(scores: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, float]:
     return weights[:-1].round(4), round(float(weights[-1]), 4)
 
 
-def _fusion(calibration: dict[str, Any], names: list[str], inputs: str, effort: str) -> Fusion:
+def _fusion(calibration: dict[str, Any], names: list[str], condition: str) -> Fusion:
+    inputs, effort = condition.split("/")
+    if effort == LARGE:
+        effort, names = "quick", [name for name in names if name in _CARRIES_TO_LARGE_IMAGES] or names
     if not names:  # nothing calibrated: even odds for every model, until labels teach more
         return Fusion({}, {}, 0.0, [], [])
     entries = {
@@ -81,12 +84,11 @@ def builtin_detector(settings: Settings, allow_empty: bool = False) -> Detector:
             f"the built-in detector is not calibrated for {', '.join(settings.methods)} with these options; "
             "add a default method, pass --detector, or label at least ten models of each kind"
         )
-    efforts = list(EFFORTS)[: list(EFFORTS).index(settings.effort) + 1]
     return Detector(
         {name: settings.methods[name] for name in names},
         {name: METHODS[name].version for name in names},
         settings.effort,
-        {f"{inputs}/{effort}": _fusion(_shipped(), names, inputs, effort) for inputs in INPUTS for effort in efforts},
+        {condition: _fusion(_shipped(), names, condition) for condition in conditions(settings.effort)},
     )
 
 

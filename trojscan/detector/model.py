@@ -12,20 +12,31 @@ from trojscan import storage
 from trojscan.detector.experts import UNGROUPED, Linear, group_scores, method_score
 from trojscan.errors import TrojscanError, describe
 from trojscan.methods import METHODS
-from trojscan.settings import EFFORTS, FORMAT_VERSION, Settings, check_format_version
+from trojscan.settings import EFFORTS, FORMAT_VERSION, Settings, check_format_version, is_large
 
+INPUTS = ("examples", "synthetic")
+LARGE = "large"
 _MOST_LOG_ODDS = 7.0  # no calibration zoo is large enough to support more certainty
 _MAX_FILE_BYTES = 256 << 20
 
 
 def condition_of(model: dict[str, Any], effort: str) -> str:
-    """Which calibration fits a model: by its examples, and by the passes that its size left for the search."""
+    """Which calibration fits a model: by its examples, its images' size, and the passes left for the search."""
+    inputs = INPUTS[not model["examples"]]
+    if is_large(model["input_shape"]):
+        return f"{inputs}/{LARGE}"
     reached = [
         name
         for name, level in EFFORTS.items()
         if level.passes <= min(EFFORTS[effort].passes, 1.8 * model["passes_allowed"])
     ]
-    return f"{'examples' if model['examples'] else 'synthetic'}/{reached[-1] if reached else 'quick'}"
+    return f"{inputs}/{reached[-1] if reached else 'quick'}"
+
+
+def conditions(effort: str) -> list[str]:
+    """All that a scan at this effort can meet."""
+    levels = list(EFFORTS)[: list(EFFORTS).index(effort) + 1]
+    return [f"{inputs}/{level}" for inputs in INPUTS for level in (*levels, LARGE)]
 
 
 def threshold_for(clean_scores: list[float], false_alarm_rate: float) -> float:
@@ -126,11 +137,7 @@ class Detector:
             check_format_version(data.pop("format_version"), name)
             detector = cls(**data | {"fusions": {key: _fusion(fusion) for key, fusion in data["fusions"].items()}})
             # Judging an empty row finds a damaged file now, and not after a night of scanning.
-            for condition in {
-                condition_of({"examples": n, "passes_allowed": e.passes}, detector.effort)
-                for n in (0, 1)
-                for e in EFFORTS.values()
-            }:
+            for condition in conditions(detector.effort):
                 detector.judge(pd.DataFrame({"condition": [condition], "architecture": [""]}), 0.05)
             _ = [(METHODS[method], detector.versions[method]) for method in detector.methods]
         except FileNotFoundError:

@@ -63,9 +63,9 @@ def _schedule(passes: float) -> tuple[int, int]:
 
 
 class Searcher:
-    def __init__(self, classifier: Classifier, sample: Sample, generator: torch.Generator) -> None:
-        self.classifier, self.generator = classifier, generator
-        self.scale = sample.typical_margin
+    def __init__(self, classifier: Classifier, sample: Sample, generator: torch.Generator, scale: float) -> None:
+        """Margins are measured in units of `scale`."""
+        self.classifier, self.generator, self.scale = classifier, generator, scale
         searched, self.held_out = split(sample)
         self.pool = with_shifts(searched)
         self._sample = sample

@@ -19,10 +19,11 @@ from trojscan.inversion.statistics import Statistics
 from trojscan.inversion.suspects import ranked_pairs, ranked_targets
 from trojscan.inversion.triggers import TRIGGER_PARTS
 from trojscan.methods.subject import Brief, Evidence, Finding, Subject, class_scores, preview
+from trojscan.settings import is_large
 from trojscan.zoo.entry import Shape
 
 _PREVIEWS = 4
-_LARGE_SIDE = 96
+_USUAL_MARGIN = 5.0  # of a trained classifier on its own images, in logits
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,7 @@ PROBES = {"polygon": _Search(_probed, Polygon, 15, 0), "filter": _Search(_probed
 
 def _searches(shape: Shape, passes: float) -> dict[str, _Search]:
     searches = SEARCHES
-    if min(shape[1:]) >= _LARGE_SIDE:
+    if is_large(shape):
         searches = PROBES | SEARCHES | {"mask": replace(SEARCHES["mask"], needs=400)}
         del searches["colour"]
     return {name: search for name, search in searches.items() if passes >= search.needs}
@@ -137,13 +138,16 @@ def _arrays(result: _Result, family: Budgeted, names: list[str] | None) -> dict[
 
 def measure(subject: Subject, brief: Brief) -> Evidence:
     classifier = subject.classifier
-    searcher = Searcher(classifier, subject.sample, brief.generator)
+    # Any model can be pushed off random textures by a gradient, and is unsure of them to begin with.
+    on_textures = subject.names is None and is_large(classifier.shape)
+    scale = _USUAL_MARGIN if on_textures else subject.sample.typical_margin
+    searcher = Searcher(classifier, subject.sample, brief.generator, scale)
     probes = max(8, min(64, int(brief.passes / 30)))
     targets = ranked_targets(classifier, subject.sample, probes, brief.generator)
     searches = _searches(classifier.shape, brief.passes)
     unit = (brief.passes - probes / 2) / sum(search.weight for search in searches.values())
     evidence = Evidence({})
-    for group, search in searches.items():
+    for group, search in (PROBES if on_textures else searches).items():
         family = search.family(classifier.shape)
         if result := search.run(searcher, family, unit * search.weight, targets):
             evidence.findings[group] = finding = _finding(result, family, synthetic=subject.names is None)

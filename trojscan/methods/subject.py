@@ -75,8 +75,9 @@ class Subject:
         if examples:
             images = upload(torch.from_numpy(examples.pixels[: max(20, int(self.passes / 8))]), classifier.device)
         else:
-            count = max(8, min(100, int(_SYNTHESIS_SHARE * self.passes / synthesis.STEPS)))
-            images = synthesis.synthesise(classifier, count, seeded(settings.seed, "synthesis"))
+            images = synthesis.synthesise(
+                classifier, _SYNTHESIS_SHARE * self.passes, seeded(settings.seed, "synthesis")
+            )
         self.sample = Sample(images, classifier.logits(images), torch.arange(len(images), device=classifier.device))
         if not self.sample.logits.isfinite().all():
             raise UnscannableError(Cause.NUMERIC, "The model gives NaN or infinite scores on ordinary images.")
