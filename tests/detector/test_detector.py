@@ -118,3 +118,15 @@ def test_figures_agree_with_scikit_learn(probabilities):
 def test_the_driver_imports_neither_torch_nor_ray():
     code = "import sys, trojscan.stored_runs, trojscan.topology; print({'torch', 'ray'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize(("wide", "quoted"), [(2, "mask"), (-1, "pair_patch")])
+def test_a_convincing_wide_finding_is_quoted_before_a_stronger_pair(wide, quoted):
+    fusion = builtin_detector(Settings(select("inversion"))).fusions["examples/standard"]
+    features = {}
+    for group, deviations in (("mask", wide), ("pair_patch", 5)):
+        expert = fusion.experts["inversion"][group]
+        features |= dict(
+            zip(expert.features, np.add(expert.centres, deviations * np.array(expert.scales)), strict=True)
+        )
+    assert fusion.judge(pd.DataFrame([features]), 0.05).group[0] == quoted

@@ -50,3 +50,10 @@ def test_plain_triggers_on_large_images_are_found_without_gradients(search):
 def test_they_do_not_move_a_clean_model():
     found = scanned("none")[2]
     assert found.features["inversion.polygon.success"] == found.features["inversion.filter.success"] == 0
+
+
+@pytest.mark.parametrize(("alarm", "verdict"), [("polygon", "flagged"), ("none", "clear")])
+def test_without_examples_they_are_tried_on_textures(alarm, verdict):
+    found = trojscan.scan_model(Planted(ALARMS[alarm]), input_shape=(3, SIDE, SIDE), effort="quick")
+    assert found.verdict == verdict
+    assert "inversion.mask.success" not in found.features

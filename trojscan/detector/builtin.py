@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 from trojscan.detector.experts import balanced_weights, fit_experts, method_score
-from trojscan.detector.model import LARGE, Detector, Fusion, conditions, read_experts
+from trojscan.detector.model import LARGE, PAIR_GROUPS, Detector, Fusion, conditions, read_experts
 from trojscan.errors import TrojscanError
 from trojscan.methods import METHODS, select
 from trojscan.settings import FORMAT_VERSION, Settings
@@ -100,7 +100,10 @@ def _calibrate_method(name: str, table: pd.DataFrame, models: list[str]) -> dict
     folds = table.sha256.map(models.index).to_numpy() % _FOLDS
     # Pair searches also stumble on other trojans, which would teach their experts the wrong signs.
     taught = features.mask(
-        np.outer(labels & ~table.source_specific.to_numpy(bool), features.columns.str.contains(".pair_", regex=False))
+        np.outer(
+            labels & ~table.source_specific.to_numpy(bool),
+            features.columns.str.contains(f".{PAIR_GROUPS}", regex=False),
+        )
         > 0
     )
     scores = np.zeros(len(table))

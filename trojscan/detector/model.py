@@ -16,6 +16,8 @@ from trojscan.settings import EFFORTS, FORMAT_VERSION, Settings, check_format_ve
 
 INPUTS = ("examples", "synthetic")
 LARGE = "large"
+PAIR_GROUPS = "pair_"  # how the searches for source-specific triggers are named
+_CONVINCING_LOG_ODDS = 2.0
 _MOST_LOG_ODDS = 7.0  # no calibration zoo is large enough to support more certainty
 _MAX_FILE_BYTES = 256 << 20
 
@@ -72,7 +74,11 @@ class Fusion:
         if not self.experts:
             return "learned", UNGROUPED
         method = max(self.experts, key=lambda name: (name == "inversion", METHODS[name].directed, self.weights[name]))
-        return method, group_scores(self.experts[method], table).fillna(-np.inf).idxmax(axis=1)
+        scores = group_scores(self.experts[method], table).fillna(-np.inf)
+        # A trigger that moves every class also moves each pair, and the wider finding says more.
+        pairs = [group for group in scores if group.startswith(PAIR_GROUPS)]
+        scores.loc[scores.drop(columns=pairs).max(axis=1) > _CONVINCING_LOG_ODDS, pairs] = -np.inf
+        return method, scores.idxmax(axis=1)
 
     def judge(self, table: pd.DataFrame, false_alarm_rate: float) -> pd.DataFrame:
         """For each row: probability, flagged, each method's contribution, and the feature group to quote."""

@@ -38,7 +38,7 @@ const curve = (points, x, y) => svg("polyline", { points: points.map((p) => `${x
 const latestDeath = (diagram) => Math.ceil(10 * Math.max(0.1, ...Object.values(diagram).flat().map((pair) => pair[1]))) / 10;
 
 function diagramFigure(diagram) {
-  return figure("Persistence diagram", "Components (blue) and cycles (red)", square("birth", "death", latestDeath(diagram), (x, y) =>
+  return figure("Persistence diagram", "Components blue, cycles red", square("birth", "death", latestDeath(diagram), (x, y) =>
     [["h0", BLUE], ["h1", RED]].map(([name, fill]) => diagram[name].map(([birth, death]) => svg("circle", { cx: x(birth), cy: y(death), r: 2, fill, opacity: 0.55 })))));
 }
 

@@ -19,7 +19,7 @@ function tableRow(row) {
   const probability = row.probability > 0.995 ? "> 0.99" : row.probability < 0.005 ? "< 0.01" : row.probability?.toFixed(2);
   const element = html("tr", { class: "row", tabindex: 0, "aria-expanded": false },
     html("td", { class: "id" }, row.id), html("td", { class: "verdict" }, html("b", { class: row.verdict }, row.verdict), tags),
-    html("td", { class: "score" }, probability), html("td", { class: "target" }, row.target), html("td", { class: "reason" }, row.reason));
+    html("td", { class: "score" }, probability), html("td", { class: "target" }, row.target), html("td", { class: "reason" }, row.reason.replace(/class (?=\d)/g, "class\u00a0")));
   element.addEventListener("click", () => {
     const open = element.getAttribute("aria-expanded") === "true";
     element.setAttribute("aria-expanded", !open);
