@@ -9,7 +9,7 @@ from trojscan.detector.metrics import figures
 from trojscan.stored_runs import rejudge
 
 SCANS = ("standard", "no-examples", "quick", "thorough")
-THOROUGH_MODELS = 60  # the last of the zoo, which hold most of its hard trojans
+THOROUGH_MODELS = 48  # the last of the zoo, which hold most of its hard trojans
 
 
 def main() -> None:

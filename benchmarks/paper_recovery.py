@@ -1,5 +1,6 @@
 """Pictures of what DF-TND recovers as a trigger's place and size, and the sparsity penalty, vary."""
 
+import itertools
 from argparse import Namespace
 from pathlib import Path
 
@@ -70,8 +71,8 @@ def draw(arguments: Namespace) -> None:
     with single_threaded():
         subjects = {patch: _subject(patch, data, folder) for patch in [*PATCHES, CLEAN]}
         rows = {"trigger": [_trigger(*patch) for patch in subjects]}
-        for seeds in ("clean", "noise"):
-            rows[f"{seeds} seed"] = [_recovered(subject, seeds=seeds) for subject in subjects.values()]
+        for value, seeds in itertools.product((0.001, 0.04), ("clean", "noise")):
+            rows[f"{seeds}, λ {value}"] = [_recovered(each, seeds=seeds, sparsity=value) for each in subjects.values()]
         titles = [f"{side}x{side} at {top}" if side else "no trojan" for top, _, side in subjects]
         _save(rows, titles, figures / "dftnd-triggers.png")
         rows = {
