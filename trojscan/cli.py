@@ -237,8 +237,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         code = app(arguments, "trojscan", standalone_mode=False) or 0
-    except (KeyboardInterrupt, typer.Abort, SystemExit) as stop:
-        code = stop.code if isinstance(stop, SystemExit) and stop.code in (0, 2) else 130
+    except (KeyboardInterrupt, typer.Abort):
+        code = 130
+    except SystemExit as stop:  # libraries exit with 1 on a closed pipe, and with the number of a signal
+        code = 0 if not stop.code else 2 if stop.code in (1, 2) else 130
     except Exception as error:
         from trojscan.storage import redact_message
 

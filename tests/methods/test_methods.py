@@ -98,7 +98,8 @@ def test_each_search_finds_its_kind_of_attack(kind, mapping, family, group):
 @pytest.mark.parametrize("effort", EFFORTS)
 @pytest.mark.parametrize("examples", [True, False])
 def test_an_effort_caps_the_passes(clean, effort, examples):
-    assert 0.8 * EFFORTS[effort].passes < measure(clean, None, effort, examples=examples)[1] <= EFFORTS[effort].passes
+    share = measure(clean, None, effort, examples=examples)[1] / EFFORTS[effort].passes
+    assert (0.8 if examples else 0.4) < share <= 1
 
 
 def test_a_thousand_classes_cost_no_more_passes():

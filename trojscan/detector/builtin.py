@@ -47,6 +47,8 @@ def _join(scores: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, float]:
 
 def _fusion(calibration: dict[str, Any], names: list[str], condition: str) -> Fusion:
     inputs, effort = condition.split("/")
+    # What undirected features learn is the make-up of the calibration zoo, and on other zoos they score at chance.
+    names = [name for name in names if METHODS[name].directed] or names
     if effort == LARGE:
         effort, names = "quick", [name for name in names if name in _CARRIES_TO_LARGE_IMAGES] or names
     if not names:  # nothing calibrated: even odds for every model, until labels teach more

@@ -15,6 +15,7 @@ from sklearn.model_selection import StratifiedKFold
 
 from trojscan.detector.builtin import builtin_detector
 from trojscan.detector.experts import balanced_weights, unfitted
+from trojscan.detector.metrics import auc
 from trojscan.detector.model import Detector, Fusion
 from trojscan.errors import TrojscanError
 from trojscan.methods import METHODS
@@ -25,6 +26,7 @@ _FOLDS = 5
 _PRIOR_MODELS = 60.0
 _PRIOR_CLEAN_SCORES = 60
 _STRENGTHS = (0.0, 0.01, 0.1, 1.0)  # inverse penalties on the features; 0 only re-scales
+_LEAST_AUC_GAIN = 0.03
 _UNPENALISED = 100.0  # enlarging a column frees it from the penalty
 
 
@@ -74,7 +76,10 @@ def _choose_strength(base: Fusion, columns: np.ndarray, labels: np.ndarray) -> t
     chosen, standard_errors = (None, 2 + 30 / len(labels)) if base.experts else (_STRENGTHS[1], 0)
     for strength in _STRENGTHS[not base.experts :]:
         saved = losses[chosen] - losses[strength]
-        if saved.mean() > standard_errors * saved.std() / np.sqrt(len(labels)):
+        # Features can also lower the loss just by making easy cases surer, at the price of the hard ones.
+        ranks_better = auc(scores[strength], labels) >= auc(scores[chosen], labels) + _LEAST_AUC_GAIN
+        needless = base.experts and strength and not ranks_better
+        if saved.mean() > standard_errors * saved.std() / np.sqrt(len(labels)) and not needless:
             chosen = strength
     return chosen, scores[chosen]
 

@@ -146,8 +146,12 @@ def measure(subject: Subject, brief: Brief) -> Evidence:
     targets = ranked_targets(classifier, subject.sample, probes, brief.generator)
     searches = _searches(classifier.shape, brief.passes)
     unit = (brief.passes - probes / 2) / sum(search.weight for search in searches.values())
+    if on_textures:
+        searches = PROBES
+    elif subject.names is None:  # a stand-in for a source class is too unlike it to set off its trigger
+        searches = {group: search for group, search in searches.items() if search.run is not _one_to_one}
     evidence = Evidence({})
-    for group, search in (PROBES if on_textures else searches).items():
+    for group, search in searches.items():
         family = search.family(classifier.shape)
         if result := search.run(searcher, family, unit * search.weight, targets):
             evidence.findings[group] = finding = _finding(result, family, synthetic=subject.names is None)
