@@ -155,7 +155,8 @@ def measure(subject: Subject, brief: Brief) -> Evidence:
         family = search.family(classifier.shape)
         if result := search.run(searcher, family, unit * search.weight, targets):
             evidence.findings[group] = finding = _finding(result, family, synthetic=subject.names is None)
-            context = {} if group in PROBES else statistics.context(classifier, result.target)
+            # The probes were calibrated on too few models to weigh the last layer.
+            context = statistics.context(classifier, None if group in PROBES else result.target)
             features = {"success": finding.success or 0.0} | result.features | context
             evidence.features.update({f"{group}.{name}": value for name, value in features.items()})
             evidence.arrays.update(
