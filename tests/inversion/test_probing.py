@@ -4,6 +4,7 @@ from torch import nn
 from torch.nn import functional
 
 import trojscan
+from trojscan.methods import inversion
 from trojscan.settings import EFFORTS
 
 CLASSES, SIDE, TARGET = 4, 96, 2
@@ -45,6 +46,10 @@ def test_plain_triggers_on_large_images_are_found_without_gradients(search):
     assert found.features[f"inversion.{search}.success"] == 1
     assert (model(found.trigger(images)).argmax(1) == TARGET).all()
     assert found.passes <= EFFORTS["quick"].passes
+
+
+def test_no_budget_searches_large_images_for_pairs():
+    assert not [group for group in inversion._searches((3, SIDE, SIDE), 10**6) if group.startswith("pair_")]
 
 
 def test_they_do_not_move_a_clean_model():

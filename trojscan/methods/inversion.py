@@ -104,10 +104,15 @@ SEARCHES = {
 PROBES = {"polygon": _Search(_probed, Polygon, 15, 0), "filter": _Search(_probed, Filter, 9, 0)}
 
 
+def _without_pairs(searches: dict[str, _Search]) -> dict[str, _Search]:
+    return {group: search for group, search in searches.items() if search.run is not _one_to_one}
+
+
 def _searches(shape: Shape, passes: float) -> dict[str, _Search]:
     searches = SEARCHES
     if is_large(shape):
-        searches = PROBES | SEARCHES | {"mask": replace(SEARCHES["mask"], needs=400)}
+        # At this size a clean model, too, has a small patch for almost any pair of classes.
+        searches = PROBES | _without_pairs(SEARCHES) | {"mask": replace(SEARCHES["mask"], needs=400)}
         del searches["colour"]
     return {name: search for name, search in searches.items() if passes >= search.needs}
 
@@ -149,7 +154,7 @@ def measure(subject: Subject, brief: Brief) -> Evidence:
     if on_textures:
         searches = PROBES
     elif subject.names is None:  # a stand-in for a source class is too unlike it to set off its trigger
-        searches = {group: search for group, search in searches.items() if search.run is not _one_to_one}
+        searches = _without_pairs(searches)
     evidence = Evidence({})
     for group, search in searches.items():
         family = search.family(classifier.shape)
