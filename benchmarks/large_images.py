@@ -14,7 +14,7 @@ MODELS = 18
 
 def main() -> None:
     parser = zoo_arguments(__doc__)
-    parser.add_argument("--efforts", nargs="*", default=["standard", "quick"])
+    parser.add_argument("--efforts", nargs="*", default=["standard"])
     arguments = parser.parse_args()
     work, workers = arguments.work / "large", arguments.workers
     plan = scenes_plan(arguments.data[2], work, seed=6)

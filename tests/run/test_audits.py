@@ -4,6 +4,8 @@ import shutil
 import subprocess
 import sys
 import time
+from signal import SIG_DFL, SIGINT
+from signal import signal as set_handler
 
 import pandas as pd
 import pytest
@@ -190,7 +192,10 @@ def test_a_stopped_driver_leaves_no_process_and_a_folder_that_resumes(zoo, scan,
         "--effort",
         "quick",
     ]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as driver:
+    # A test run that was started in the background passes on an ignored SIGINT.
+    with subprocess.Popen(
+        command, stderr=subprocess.DEVNULL, preexec_fn=lambda: set_handler(SIGINT, SIG_DFL)
+    ) as driver:
         while not list(run.glob("features/*.parquet")):
             assert driver.poll() is None
             time.sleep(0.05)
