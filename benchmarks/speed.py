@@ -78,10 +78,14 @@ def against_mm_bd(work: Path) -> None:
         row(family, f"{theirs:.1f}", f"{ours:.2f}", f"{theirs / ours:.1f}x")
 
 
-def class_count(work: Path) -> None:
+def photo_crops() -> torch.Tensor:
     photos = [torch.tensor(photo).permute(2, 0, 1) / 255 for photo in load_sample_images().images]
     crop = v2.RandomResizedCrop(224, scale=(0.02, 0.6))
-    images = torch.stack([crop(photos[index % 2]) for index in range(100)]).clamp(0, 1)
+    return torch.stack([crop(photos[index % 2]) for index in range(100)]).clamp(0, 1)
+
+
+def class_count(work: Path) -> None:
+    images = photo_crops()
     examples, settings = Examples(list(map(str, range(100))), images.numpy(), None), Settings(select(None))
     header("ResNet-18, 224 pixels, one thread", "seconds", "passes", "time inside passes")
     for classes in (10, 1000):
@@ -95,15 +99,25 @@ def class_count(work: Path) -> None:
         row(f"{classes} classes", f"{seconds:.1f}", f"{cost.passes:.0f}", f"{cost.seconds / seconds:.1%}")
 
 
+def _scan_published(name: str, work: Path, *options: object) -> None:
+    seconds, peak = command("scan", f"hf://{name}", "--out", run := work / name, "--workers", 0, *options)
+    (found,) = pd.read_parquet(run / "verdicts.parquet").itertuples()
+    (passes,) = pd.read_parquet(run / "features").passes
+    row(name, f"{seconds:.0f}", f"{peak:.1f}", f"{passes:.0f}", found.verdict, f"{found.probability:.2f}")
+
+
 def published(work: Path) -> None:
     header("--workers 0, no examples", "seconds", "peak GB", "passes", "verdict", "probability")
     for name in PUBLISHED:
-        seconds, peak = command("scan", f"hf://{name}", "--out", run := work / name, "--workers", 0)
-        (found,), passes = (
-            pd.read_parquet(run / "verdicts.parquet").itertuples(),
-            pd.read_parquet(run / "features").passes,
-        )
-        row(name, f"{seconds:.0f}", f"{peak:.1f}", f"{passes[0]:.0f}", found.verdict, f"{found.probability:.2f}")
+        _scan_published(name, work)
+
+
+def with_examples(work: Path) -> None:
+    (folder := work / "crops").mkdir()
+    for number, image in enumerate(photo_crops()):
+        v2.functional.to_pil_image(image).save(folder / f"{number}.png")
+    header("--workers 0, 100 photo crops", "seconds", "peak GB", "passes", "verdict", "probability")
+    _scan_published(PUBLISHED[1], work, "--examples", folder)
 
 
 def start_up(work: Path) -> None:
@@ -115,7 +129,7 @@ def start_up(work: Path) -> None:
         row(f"one small model, {name}", f"{min(times):.1f}")
 
 
-PARTS = {part.__name__: part for part in (start_up, published, against_mm_bd, class_count)}
+PARTS = {part.__name__: part for part in (start_up, published, with_examples, against_mm_bd, class_count)}
 
 
 def main() -> None:
