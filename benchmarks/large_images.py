@@ -13,15 +13,13 @@ MODELS = 18
 
 
 def main() -> None:
-    parser = zoo_arguments(__doc__)
-    parser.add_argument("--efforts", nargs="*", default=["standard"])
-    arguments = parser.parse_args()
+    arguments = zoo_arguments(__doc__).parse_args()
     work, workers = arguments.work / "large", arguments.workers
     plan = scenes_plan(arguments.data[2], work, seed=6)
     models = labelled(build_zoo(plan, range(MODELS), str(work / "zoo"), Execution(workers)))
     header(*DETECTION_COLUMNS)
-    for effort in arguments.efforts:
-        report(effort, work / effort, scan(models, work / effort, workers, effort=effort), ["attack"])
+    for name, table in (("standard", models), ("no-examples", models.drop(columns="examples"))):
+        report(name, work / name, scan(table, work / name, workers), ["attack"])
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The worker of a scan: bytes in, features out."""
 
+import gc
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ from trojscan.run.store import pack_arrays
 from trojscan.settings import Settings
 from trojscan.zoo.entry import ModelEntry, Preprocessing
 from trojscan.zoo.examples import natural_shape, read_examples
+
+_LARGE_FILE_BYTES = 16 << 20
 
 
 @dataclass
@@ -80,6 +83,8 @@ class Scanner:
         return found
 
     def perform(self, payload: _Payload, methods: list[str]) -> tuple[Measurement, dict[str, bytes]]:
+        if sum(map(len, payload.model.values())) > _LARGE_FILE_BYTES:
+            gc.collect()  # earlier models' graphs are cyclic, and hold their weights until a full collection
         started = time.perf_counter()
         evidence: dict[str, Evidence] = {}
         try:
