@@ -15,7 +15,7 @@ from torch import Tensor
 
 from trojscan import load_trigger, topology
 from trojscan.hardware import single_threaded
-from trojscan.methods.neurons import choose_neurons, patch_grid
+from trojscan.methods.neurons import choose_neurons, correlate, patch_grid
 from trojscan.methods.topology import diagram_features
 from trojscan.models.classifier import Classifier
 
@@ -24,9 +24,8 @@ def _summaries(classifier: Classifier, batches: Tensor, kind: str) -> list[float
     """Those of one diagram for each batch, side by side."""
     neurons, found = choose_neurons(classifier, 1500, torch.Generator().manual_seed(0)), []
     for batch in batches:
-        matrix = topology.correlation_matrix(classifier.activations(batch, neurons).numpy(), kind)[0]
-        distinct = topology.distinct_neurons(matrix)
-        found += diagram_features(topology.diagrams(1 - matrix[distinct][:, distinct])).values()
+        graph = correlate(classifier, batch, neurons, kind)
+        found += diagram_features(topology.diagrams(1 - graph.correlation)).values()
     return found
 
 

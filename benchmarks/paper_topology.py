@@ -15,8 +15,9 @@ from sklearn.linear_model import LogisticRegression
 
 from trojscan import load_trigger, topology
 from trojscan.detector import fitting
+from trojscan.detector.builtin import builtin_detector
 from trojscan.detector.metrics import auc
-from trojscan.detector.reducer import BUILTIN, feature_table, judge
+from trojscan.detector.reducer import feature_table
 from trojscan.hardware import single_threaded
 from trojscan.litmus.learning import fold_of_each
 from trojscan.methods import DEFAULT_METHODS
@@ -72,8 +73,8 @@ def _detector(run: Path, methods: tuple[str, ...], fit: bool = True) -> Column:
     table = feature_table(stored.records, settings)
 
     def column(train: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        detector = fitting.fit(table[train], settings) if fit else BUILTIN
-        judged = judge(stored.records, settings, detector, 0.05).judged[~train]
+        detector = fitting.fit(table[train], settings) if fit else builtin_detector(settings)
+        judged = detector.judge(table[~train], 0.05)
         return judged.score.to_numpy(), judged.probability.to_numpy() > 0.5
 
     return column

@@ -9,23 +9,19 @@ from typing import Any
 import numpy as np
 import timm
 import torch
+from photos import IMAGENET, photo_crops
 from ripser import ripser
-from sklearn.datasets import load_sample_images
-from torchvision.transforms import v2
 
 from trojscan.hardware import prepare_process
 from trojscan.methods.neurons import choose_neurons, perturb_coordinates
 from trojscan.models.classifier import Classifier
 from trojscan.topology import correlation_matrix, diagrams
-from trojscan.zoo.entry import Preprocessing
 
 IMAGES = 300
 
 
 def inputs(size: int) -> dict[str, torch.Tensor]:
-    photos = [torch.tensor(photo).permute(2, 0, 1) / 255 for photo in load_sample_images().images]
-    crop = v2.RandomResizedCrop(size, scale=(0.02, 0.6))
-    crops = torch.stack([crop(photos[index % 2]) for index in range(IMAGES)])
+    crops = photo_crops(IMAGES, size)
     return {
         "photo crops": crops,
         "Algorithm 1": perturb_coordinates(crops[:30], IMAGES // 30, torch.default_generator),
@@ -61,12 +57,11 @@ def main() -> None:
     torch.manual_seed(0)
     diagrams(np.zeros((2, 2)))
     kinds = inputs(size)
-    imagenet = Preprocessing(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
     print(
         "| network, inputs | neurons | ripser, s | trojscan, s | speed-up | same diagrams |\n|---|---|---|---|---|---|"
     )
     for state, pretrained in (("trained", True), ("untrained", False)):
-        classifier = Classifier(timm.create_model("resnet18.a1_in1k", pretrained).eval(), (3, size, size), imagenet)
+        classifier = Classifier(timm.create_model("resnet18.a1_in1k", pretrained).eval(), (3, size, size), IMAGENET)
         for kind, images in kinds.items():
             for count in (300, 1500, 5000) if pretrained and kind == "photo crops" else (1500,):
                 compare(f"{state}, {kind}", classifier, images, count)

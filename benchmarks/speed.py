@@ -12,7 +12,7 @@ import pandas as pd
 import timm
 import torch
 from common import header, labelled, row
-from sklearn.datasets import load_sample_images
+from photos import IMAGENET, photo_crops
 from torch import nn
 from torchvision.transforms import v2
 
@@ -24,11 +24,9 @@ from trojscan.methods.subject import Subject
 from trojscan.models.classifier import Classifier
 from trojscan.settings import Execution, Settings
 from trojscan.synth.building import build_zoo, make_plan
-from trojscan.zoo.entry import Preprocessing
 from trojscan.zoo.examples import Examples
 
 PUBLISHED = ("timm/resnet18.a1_in1k", "microsoft/resnet-50", "google/vit-base-patch16-224")
-IMAGENET = Preprocessing(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
 
 
 def command(*arguments: object) -> tuple[float, float]:
@@ -78,14 +76,12 @@ def against_mm_bd(work: Path) -> None:
         row(family, f"{theirs:.1f}", f"{ours:.2f}", f"{theirs / ours:.1f}x")
 
 
-def photo_crops() -> torch.Tensor:
-    photos = [torch.tensor(photo).permute(2, 0, 1) / 255 for photo in load_sample_images().images]
-    crop = v2.RandomResizedCrop(224, scale=(0.02, 0.6))
-    return torch.stack([crop(photos[index % 2]) for index in range(100)]).clamp(0, 1)
+def example_images() -> torch.Tensor:
+    return photo_crops(100, 224).clamp(0, 1)
 
 
 def class_count(work: Path) -> None:
-    images = photo_crops()
+    images = example_images()
     examples, settings = Examples(list(map(str, range(100))), images.numpy(), None), Settings(select(None))
     header("ResNet-18, 224 pixels, one thread", "seconds", "passes", "time inside passes")
     for classes in (10, 1000):
@@ -114,7 +110,7 @@ def published(work: Path) -> None:
 
 def with_examples(work: Path) -> None:
     (folder := work / "crops").mkdir()
-    for number, image in enumerate(photo_crops()):
+    for number, image in enumerate(example_images()):
         v2.functional.to_pil_image(image).save(folder / f"{number}.png")
     header("--workers 0, 100 photo crops", "seconds", "peak GB", "passes", "verdict", "probability")
     _scan_published(PUBLISHED[1], work, "--examples", folder)

@@ -63,8 +63,8 @@ class NeuronGraph:
     units: np.ndarray  # its index in that layer's input
 
 
-def correlate(classifier: Classifier, images: Tensor, neurons: list[Tensor]) -> NeuronGraph:
-    return _graph(classifier.activations(images, neurons).cpu().numpy(), neurons, "pearson")
+def correlate(classifier: Classifier, images: Tensor, neurons: list[Tensor], kind: str = "pearson") -> NeuronGraph:
+    return _graph(classifier.activations(images, neurons).cpu().numpy(), neurons, kind)
 
 
 def _graph(activations: np.ndarray, neurons: list[Tensor], kind: str) -> NeuronGraph:
