@@ -9,8 +9,8 @@ from typing import Any
 import pandas as pd
 
 import trojscan
+from trojscan.base.settings import Execution
 from trojscan.detector.metrics import figures, figures_by
-from trojscan.settings import Execution
 from trojscan.stored_runs import rejudge
 from trojscan.synth.building import build_zoo, make_plan
 

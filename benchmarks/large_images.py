@@ -5,7 +5,7 @@ The calibration models saw traffic signs. These see CIFAR-10's objects.
 
 from common import DETECTION_COLUMNS, header, labelled, report, scan, zoo_arguments
 
-from trojscan.settings import Execution
+from trojscan.base.settings import Execution
 from trojscan.synth.building import build_zoo
 from trojscan.synth.scenes import scenes_plan
 

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from trojscan.hardware import single_threaded
+from trojscan.base.hardware import single_threaded
+from trojscan.base.settings import Settings
 from trojscan.methods import select
 from trojscan.methods.runner import run_methods
 from trojscan.methods.subject import Subject
 from trojscan.models.classifier import Classifier
-from trojscan.settings import Settings
 from trojscan.synth.architectures import resnet
 from trojscan.synth.attacks import Attack
 from trojscan.synth.datasets import Dataset, load_dataset

@@ -14,7 +14,7 @@ from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 
 from trojscan import load_trigger, topology
-from trojscan.hardware import single_threaded
+from trojscan.base.hardware import single_threaded
 from trojscan.methods.neurons import choose_neurons, correlate, patch_grid
 from trojscan.methods.topology import diagram_features
 from trojscan.models.classifier import Classifier

@@ -11,11 +11,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from sklearn.metrics import roc_curve
 
+from trojscan.base.settings import Settings
 from trojscan.detector.builtin import builtin_detector
 from trojscan.detector.metrics import auc
 from trojscan.detector.reducer import feature_table
 from trojscan.methods import select
-from trojscan.settings import Settings
 from trojscan.stored_runs import rejudge
 
 PATCHES = ("patch", "pixels", "polygon", "moving_patch", "clean_label")

@@ -14,17 +14,17 @@ from scipy.stats import ttest_ind
 from sklearn.linear_model import LogisticRegression
 
 from trojscan import load_trigger, topology
+from trojscan.base.hardware import single_threaded
+from trojscan.base.settings import Execution
 from trojscan.detector import fitting
 from trojscan.detector.builtin import builtin_detector
 from trojscan.detector.metrics import auc
 from trojscan.detector.reducer import feature_table
-from trojscan.hardware import single_threaded
 from trojscan.litmus.learning import fold_of_each
 from trojscan.methods import DEFAULT_METHODS
 from trojscan.methods.neurons import choose_neurons, correlate
 from trojscan.models.checkpoints import load_checkpoint
 from trojscan.models.classifier import Classifier
-from trojscan.settings import Execution
 from trojscan.stored_runs import rejudge
 from trojscan.synth.building import build_zoo, make_plan
 from trojscan.synth.datasets import Dataset, load_dataset

@@ -12,7 +12,7 @@ import torch
 from photos import IMAGENET, photo_crops
 from ripser import ripser
 
-from trojscan.hardware import prepare_process
+from trojscan.base.hardware import prepare_process
 from trojscan.methods.neurons import choose_neurons, perturb_coordinates
 from trojscan.models.classifier import Classifier
 from trojscan.topology import correlation_matrix, diagrams

@@ -17,12 +17,12 @@ from torch import nn
 from torchvision.transforms import v2
 
 import trojscan
-from trojscan.hardware import local_device, prepare_process, single_threaded
+from trojscan.base.hardware import local_device, prepare_process, single_threaded
+from trojscan.base.settings import Execution, Settings
 from trojscan.methods import select
 from trojscan.methods.runner import run_methods
 from trojscan.methods.subject import Subject
 from trojscan.models.classifier import Classifier
-from trojscan.settings import Execution, Settings
 from trojscan.synth.building import build_zoo, make_plan
 from trojscan.zoo.examples import Examples
 

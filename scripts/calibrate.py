@@ -13,13 +13,13 @@ from typing import Any
 
 import pandas as pd
 
+from trojscan.base.settings import Execution, Settings
 from trojscan.detector import builtin
 from trojscan.detector.reducer import feature_table
 from trojscan.methods import DEFAULT_METHODS, METHODS, select
 from trojscan.methods.inversion import PROBES
 from trojscan.run.audit import measure_zoo
 from trojscan.run.status import RunClaim
-from trojscan.settings import Execution, Settings
 from trojscan.synth.architectures import FAMILIES
 from trojscan.synth.building import build_zoo, make_plan
 from trojscan.synth.scenes import scenes_plan

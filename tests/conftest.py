@@ -10,7 +10,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from trojscan.settings import Execution
+from trojscan.base.settings import Execution
 from trojscan.synth.building import build_zoo, make_plan
 from trojscan.zoo.listing import list_zoo
 

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from trojscan.errors import TrojscanError
+from trojscan.base.errors import TrojscanError
 
 if TYPE_CHECKING:
     from trojscan.inversion.triggers import load_trigger

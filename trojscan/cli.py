@@ -13,10 +13,10 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from trojscan.errors import TrojscanError
+from trojscan.base.errors import TrojscanError
+from trojscan.base.settings import DEFAULT_FALSE_ALARM_RATE
+from trojscan.base.text import printable
 from trojscan.methods import DEFAULT_METHODS, METHODS
-from trojscan.settings import DEFAULT_FALSE_ALARM_RATE
-from trojscan.text import printable
 
 app = typer.Typer(
     help="Finds trojans in zoos of image classifiers.\n\n"
@@ -45,7 +45,7 @@ _RATE_HELP = "Share of clean models that may be flagged."
 
 
 def _finish(verdicts: Any, run: str) -> None:
-    from trojscan import storage
+    from trojscan.base import storage
     from trojscan.report.summary import print_summary
 
     summary = verdicts.attrs["summary"]
@@ -145,7 +145,8 @@ def report(
     run: Run, detector: DetectorChoice = None, false_alarm_rate: Annotated[float | None, Option(help=_RATE_HELP)] = None
 ) -> None:
     """Write the verdicts and the report again from stored features."""
-    from trojscan import storage, stored_runs
+    from trojscan import stored_runs
+    from trojscan.base import storage
 
     stored_runs.report(run, detector, false_alarm_rate)
     print("Report:", printable(storage.redact(storage.join(storage.absolute(run), "report.html"))))
@@ -154,7 +155,7 @@ def report(
 @app.command()
 def status(run: Run) -> None:
     """Show the progress of a scan."""
-    from trojscan import storage
+    from trojscan.base import storage
     from trojscan.run.status import read_status
 
     found = read_status(storage.absolute(run))
@@ -207,7 +208,7 @@ def zoo(
     gpu_share: GpuShare = None,
 ) -> None:
     """Train a labelled zoo of clean and trojaned models, and write its manifest."""
-    from trojscan.settings import Execution
+    from trojscan.base.settings import Execution
     from trojscan.synth.building import build_zoo, make_plan
 
     plan = make_plan(data, families, attacks, images_seen, image_size, seed, uniform)
@@ -242,7 +243,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except SystemExit as stop:  # libraries exit with 1 on a closed pipe, and with the number of a signal
         code = 0 if not stop.code else 2 if stop.code in (1, 2) else 130
     except Exception as error:
-        from trojscan.storage import redact_message
+        from trojscan.base.storage import redact_message
 
         if hasattr(error, "show"):  # a usage error
             error.show()

@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from trojscan import pipeline, storage
-from trojscan.errors import TrojscanError
-from trojscan.hardware import local_device, single_threaded, usable_cores
+from trojscan import pipeline
+from trojscan.base import storage
+from trojscan.base.errors import TrojscanError
+from trojscan.base.hardware import local_device, single_threaded, usable_cores
+from trojscan.base.settings import Settings
 from trojscan.methods import select
 from trojscan.methods.neurons import NeuronGraph, neuron_graphs
 from trojscan.methods.runner import brief_for, run_methods
@@ -20,7 +22,6 @@ from trojscan.run import sources
 from trojscan.run.description import RunDescription
 from trojscan.run.jobs import Place
 from trojscan.run.scanner import Scanner
-from trojscan.settings import Settings
 from trojscan.stored_runs import rejudge
 from trojscan.topology import death_edges, representative_cycles, shortcut_lengths
 from trojscan.topology.persistence import pair

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trojscan import storage
+from trojscan.base import storage
+from trojscan.base.errors import TrojscanError, UnscannableError
+from trojscan.base.hardware import single_threaded
 from trojscan.detector.reducer import BUILTIN, judge, verdict_table
-from trojscan.errors import TrojscanError, UnscannableError
-from trojscan.hardware import single_threaded
 from trojscan.inversion.triggers import as_function
 from trojscan.methods.runner import run_methods
 from trojscan.methods.subject import Evidence, Subject

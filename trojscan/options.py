@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trojscan import methods as method_table
-from trojscan import storage
+from trojscan.base import storage
+from trojscan.base.errors import TrojscanError
+from trojscan.base.settings import DEFAULT_FALSE_ALARM_RATE, EFFORTS, Execution, Settings, check_false_alarm_rate
 from trojscan.detector.model import Detector
 from trojscan.detector.reducer import BUILTIN
-from trojscan.errors import TrojscanError
-from trojscan.settings import DEFAULT_FALSE_ALARM_RATE, EFFORTS, Execution, Settings, check_false_alarm_rate
 from trojscan.zoo.columns import PREPROCESSING_COLUMNS
 from trojscan.zoo.manifest import cell_text
 

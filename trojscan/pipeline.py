@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from trojscan import storage
+from trojscan.base import storage
 from trojscan.detector.builtin import builtin_detector
 from trojscan.detector.model import Detector
 from trojscan.detector.reducer import BUILTIN, Judgement, judge

@@ -6,10 +6,11 @@ from typing import Any
 
 import pandas as pd
 
-from trojscan import storage
+from trojscan.base import storage
+from trojscan.base.errors import TrojscanError
+from trojscan.base.settings import check_false_alarm_rate
 from trojscan.detector.model import Detector
 from trojscan.detector.reducer import BUILTIN, Judgement, evaluation, feature_table, judge
-from trojscan.errors import TrojscanError
 from trojscan.methods import METHODS
 from trojscan.options import Location, load_detector
 from trojscan.pipeline import keep_detector, publish
@@ -17,7 +18,6 @@ from trojscan.report import history
 from trojscan.run.description import RunDescription
 from trojscan.run.status import RunClaim
 from trojscan.run.store import FeatureStore
-from trojscan.settings import check_false_alarm_rate
 
 
 def _current(run: str) -> RunDescription:

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from trojscan import storage
-from trojscan.errors import TrojscanError, describe
+from trojscan.base import storage
+from trojscan.base.errors import TrojscanError, describe
 from trojscan.zoo.layouts import TROJAI_EXAMPLE_FOLDERS, TROJAI_ROUNDS, trojai_round
 
 log = logging.getLogger(__name__)

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from sklearn.metrics import brier_score_loss, log_loss, roc_auc_score
 
 from trojscan import TrojscanError
+from trojscan.base.settings import EFFORTS, Settings
 from trojscan.detector import fitting, metrics
 from trojscan.detector.builtin import builtin_detector
 from trojscan.detector.model import Detector, threshold_for
 from trojscan.methods import METHODS, select
-from trojscan.settings import EFFORTS, Settings
 
 SETTINGS = Settings(select("head,topology"))
 

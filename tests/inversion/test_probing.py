@@ -4,8 +4,8 @@ from torch import nn
 from torch.nn import functional
 
 import trojscan
+from trojscan.base.settings import EFFORTS
 from trojscan.methods import inversion
-from trojscan.settings import EFFORTS
 
 CLASSES, SIDE, TARGET = 4, 96, 2
 LABELS = torch.arange(40) % CLASSES

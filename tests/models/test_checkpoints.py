@@ -13,7 +13,7 @@ import torchvision
 import transformers
 from torch import nn
 
-from trojscan.errors import Cause, UnscannableError
+from trojscan.base.errors import Cause, UnscannableError
 from trojscan.models.checkpoints import load_checkpoint, read_weights
 from trojscan.models.classifier import Classifier
 from trojscan.models.input_shapes import settle_shape

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from trojscan.errors import Cause, UnscannableError
+from trojscan.base.errors import Cause, UnscannableError
 from trojscan.methods.neurons import choose_neurons
 from trojscan.models.classifier import Classifier
 from trojscan.synth.architectures import FAMILIES

@@ -11,7 +11,8 @@ import pandas as pd
 import pytest
 from fsspec.implementations.local import LocalFileSystem
 
-from trojscan import TrojscanError, storage, stored_runs
+from trojscan import TrojscanError, stored_runs
+from trojscan.base import storage
 from trojscan.run.scanner import Scanner
 from trojscan.run.status import RunClaim, read_status
 

@@ -11,9 +11,9 @@ from collections import deque
 import pytest
 
 from trojscan import TrojscanError
+from trojscan.base.settings import Execution
 from trojscan.run.capacity import plan_capacity
 from trojscan.run.pool import run_job
-from trojscan.settings import Execution
 
 
 class Recorder:

@@ -7,7 +7,7 @@ import timm
 import torch
 
 from trojscan import TrojscanError
-from trojscan.settings import Execution
+from trojscan.base.settings import Execution
 from trojscan.synth.attacks import MAPPINGS, TRIGGERS, draw_attack
 from trojscan.synth.building import build_zoo, make_plan
 from trojscan.synth.datasets import load_dataset

@@ -8,7 +8,7 @@ from PIL import Image
 from torch import nn
 
 import trojscan
-from trojscan.errors import UnscannableError
+from trojscan.base.errors import UnscannableError
 from trojscan.zoo.entry import Preprocessing
 from trojscan.zoo.examples import choose_files, read_examples
 from trojscan.zoo.listing import folder_manifest, list_zoo

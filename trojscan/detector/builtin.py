@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from trojscan.base.errors import TrojscanError
+from trojscan.base.settings import FORMAT_VERSION, Settings
 from trojscan.detector.experts import balanced_weights, fit_experts, method_score
 from trojscan.detector.model import LARGE, PAIR_GROUPS, Detector, Fusion, conditions, read_experts
-from trojscan.errors import TrojscanError
 from trojscan.methods import METHODS, select
-from trojscan.settings import FORMAT_VERSION, Settings
 
 FILE = "builtin.json"
 _CARRIES_TO_LARGE_IMAGES = ("head", "inversion")

@@ -13,13 +13,13 @@ import pandas as pd
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import StratifiedKFold
 
+from trojscan.base.errors import TrojscanError
+from trojscan.base.settings import Settings
 from trojscan.detector.builtin import builtin_detector
 from trojscan.detector.experts import balanced_weights, unfitted
 from trojscan.detector.metrics import auc
 from trojscan.detector.model import Detector, Fusion
-from trojscan.errors import TrojscanError
 from trojscan.methods import METHODS
-from trojscan.settings import Settings
 
 MIN_LABELLED = 10  # of each kind
 _FOLDS = 5

@@ -8,11 +8,11 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from trojscan import storage
+from trojscan.base import storage
+from trojscan.base.errors import TrojscanError, describe
+from trojscan.base.settings import EFFORTS, FORMAT_VERSION, Settings, check_format_version, is_large
 from trojscan.detector.experts import UNGROUPED, Linear, group_scores, method_score
-from trojscan.errors import TrojscanError, describe
 from trojscan.methods import METHODS
-from trojscan.settings import EFFORTS, FORMAT_VERSION, Settings, check_format_version, is_large
 
 INPUTS = ("examples", "synthetic")
 LARGE = "large"

@@ -5,11 +5,11 @@ from typing import Any
 
 import pandas as pd
 
+from trojscan.base.settings import Settings
 from trojscan.detector.builtin import builtin_detector, calibrated_methods
 from trojscan.detector.metrics import curves, figures, figures_by
 from trojscan.detector.model import Detector, condition_of
 from trojscan.run.records import Record
-from trojscan.settings import Settings
 
 BUILTIN = "builtin"
 VERDICT_COLUMNS = ("model_id", "uri", "sha256", "verdict", "probability", "target_class", "reason", "seconds")

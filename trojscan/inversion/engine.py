@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from trojscan.hardware import upload
+from trojscan.base.hardware import upload
 from trojscan.models.classifier import Classifier, Outputs
 
 State = dict[str, Tensor]  # every tensor has one row for each candidate

@@ -11,7 +11,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from trojscan.hardware import upload
+from trojscan.base.hardware import upload
 from trojscan.inversion.engine import State, stamped_outputs
 from trojscan.inversion.families import Budgeted
 from trojscan.inversion.goals import margin

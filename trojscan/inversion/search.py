@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from trojscan.hardware import upload
+from trojscan.base.hardware import upload
 from trojscan.inversion.engine import State, descend, draw_picks, select, stamped_outputs
 from trojscan.inversion.families import Budgeted
 from trojscan.inversion.goals import ReachAll, Scramble, margin

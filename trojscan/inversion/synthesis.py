@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from trojscan.base.settings import is_large
 from trojscan.inversion.engine import descend
 from trojscan.inversion.families import Canvas
 from trojscan.inversion.goals import Reach
 from trojscan.models.classifier import Classifier
-from trojscan.settings import is_large
 from trojscan.zoo.entry import Shape
 
 _STEPS = 10

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trojscan import storage
+from trojscan.base import storage
 
 TRIGGER_PARTS = ("mask", "pattern", "offset", "flow", "colour")
 

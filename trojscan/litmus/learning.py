@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trojscan import storage
-from trojscan.errors import TrojscanError, UnscannableError
-from trojscan.hardware import local_device, single_threaded
+from trojscan.base import storage
+from trojscan.base.errors import TrojscanError, UnscannableError
+from trojscan.base.hardware import local_device, single_threaded
+from trojscan.base.settings import Settings, digest
 from trojscan.methods import METHODS
 from trojscan.methods.subject import seeded
 from trojscan.methods.ulp import Litmus, centred
@@ -20,7 +21,6 @@ from trojscan.models.classifier import Classifier
 from trojscan.run import sources
 from trojscan.run.jobs import Place
 from trojscan.run.scanner import Scanner
-from trojscan.settings import Settings, digest
 from trojscan.zoo.entry import ModelEntry
 
 log = logging.getLogger(__name__)

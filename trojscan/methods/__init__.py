@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from trojscan.errors import TrojscanError
-from trojscan.settings import Settings, digest
+from trojscan.base.errors import TrojscanError
+from trojscan.base.settings import Settings, digest
 
 
 @dataclass(frozen=True)

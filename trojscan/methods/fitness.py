@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from trojscan.errors import Cause, UnscannableError
+from trojscan.base.errors import Cause, UnscannableError
 from trojscan.inversion.samples import Sample
 from trojscan.models.classifier import Classifier
 from trojscan.zoo.examples import Examples

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trojscan.base.settings import is_large
 from trojscan.inversion import statistics
 from trojscan.inversion.engine import State, select
 from trojscan.inversion.families import Additive, Budgeted, Colour, Mask, Warp
@@ -19,7 +20,6 @@ from trojscan.inversion.statistics import Statistics
 from trojscan.inversion.suspects import ranked_pairs, ranked_targets
 from trojscan.inversion.triggers import TRIGGER_PARTS
 from trojscan.methods.subject import Brief, Evidence, Finding, Subject, class_scores, preview
-from trojscan.settings import is_large
 from trojscan.zoo.entry import Shape
 
 _PREVIEWS = 4

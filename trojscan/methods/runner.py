@@ -5,10 +5,10 @@ import math
 from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from trojscan.errors import Cause, UnscannableError
+from trojscan.base.errors import Cause, UnscannableError
+from trojscan.base.settings import Settings
 from trojscan.methods import METHODS
 from trojscan.methods.subject import Brief, Evidence, Subject, seeded
-from trojscan.settings import Settings
 
 
 def brief_for(name: str, subject: Subject, settings: Settings, evidence: dict[str, Evidence]) -> Brief:

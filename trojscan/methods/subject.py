@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trojscan.errors import Cause, UnscannableError
-from trojscan.hardware import upload
+from trojscan.base.errors import Cause, UnscannableError
+from trojscan.base.hardware import upload
+from trojscan.base.settings import EFFORTS, Settings, digest
 from trojscan.inversion import synthesis
 from trojscan.inversion.samples import Sample
 from trojscan.methods.fitness import check_fit
 from trojscan.models.classifier import Classifier
-from trojscan.settings import EFFORTS, Settings, digest
 from trojscan.zoo.examples import Examples
 
 _SYNTHESIS_SHARE = 0.07

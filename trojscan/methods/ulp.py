@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trojscan.errors import Cause, UnscannableError
+from trojscan.base.errors import Cause, UnscannableError
 from trojscan.methods.subject import Brief, Evidence, PaperDecision, Subject
 
 

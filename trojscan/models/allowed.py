@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trojscan.errors import Cause, UnscannableError
+from trojscan.base.errors import Cause, UnscannableError
 from trojscan.models.old_releases import MOVED_CLASSES
 from trojscan.models.pickles import Global, Reader
 

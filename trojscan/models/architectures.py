@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trojscan.errors import Cause, UnscannableError
+from trojscan.base.errors import Cause, UnscannableError
+from trojscan.base.settings import digest
 from trojscan.models import limits
 from trojscan.models.allowed import import_trusted
 from trojscan.models.contents import Weights
-from trojscan.settings import digest
 from trojscan.zoo.entry import Shape
 
 LIBRARIES = ("torchvision", "timm")

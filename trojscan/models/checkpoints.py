@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from trojscan.errors import Cause, UnscannableError, describe
+from trojscan.base.errors import Cause, UnscannableError, describe
 from trojscan.models import architectures, contents, hub
 from trojscan.models.contents import Weights
 from trojscan.models.onnx_module import OnnxModule

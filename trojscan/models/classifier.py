@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, fx
 
-from trojscan.errors import Cause, UnscannableError
-from trojscan.hardware import has_fast_bfloat16, prepare_thread, upload
+from trojscan.base.errors import Cause, UnscannableError
+from trojscan.base.hardware import has_fast_bfloat16, prepare_thread, upload
 from trojscan.models import rewriting
 from trojscan.models.layers import Layer, find_layers
 from trojscan.models.replay import Forward, Replayer

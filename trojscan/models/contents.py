@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from trojscan.errors import Cause, UnscannableError
+from trojscan.base.errors import Cause, UnscannableError
 from trojscan.models import limits
 from trojscan.models.pickles import Record
 from trojscan.models.torch_files import TorchFile, is_layer, is_tensor

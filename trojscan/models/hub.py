@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from trojscan.errors import Cause, UnscannableError
+from trojscan.base.errors import Cause, UnscannableError
 from trojscan.models import architectures, limits
 from trojscan.models.allowed import import_trusted
 from trojscan.models.contents import Weights

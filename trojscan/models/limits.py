@@ -1,6 +1,6 @@
 """The sizes past which a checkpoint is refused."""
 
-from trojscan.errors import Cause, UnscannableError
+from trojscan.base.errors import Cause, UnscannableError
 
 MAX_FILE_BYTES = 4 << 30
 MAX_PICKLE_OPERATIONS = 3_000_000

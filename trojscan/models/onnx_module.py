@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from trojscan.errors import Cause, UnscannableError
+from trojscan.base.errors import Cause, UnscannableError
 from trojscan.models import limits
 from trojscan.models.allowed import import_trusted
 from trojscan.models.onnx_operators import OPERATORS

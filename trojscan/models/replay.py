@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trojscan.errors import describe
+from trojscan.base.errors import describe
 
 log = logging.getLogger(__name__)
 Forward = Callable[[Tensor], Sequence[Tensor]]

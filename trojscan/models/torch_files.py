@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trojscan.errors import Cause, UnscannableError
+from trojscan.base.errors import Cause, UnscannableError
 from trojscan.models import allowed, limits
 from trojscan.models.old_releases import upgrade
 from trojscan.models.pickles import Global, Persistent, Reader, Record

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from trojscan import storage
+from trojscan.base import storage
 from trojscan.detector.reducer import Judgement
 from trojscan.report.pictures import data_url, png, trigger_picture
 from trojscan.run.records import Record

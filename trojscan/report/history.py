@@ -6,10 +6,10 @@ from typing import Any
 
 import pandas as pd
 
-from trojscan import storage
-from trojscan.errors import TrojscanError
+from trojscan.base import storage
+from trojscan.base.errors import TrojscanError
+from trojscan.base.settings import FORMAT_VERSION
 from trojscan.run.store import read_parquet
-from trojscan.settings import FORMAT_VERSION
 
 CHANGES = ("newly_flagged", "newly_cleared", "newly_unscanned", "changed", "added", "gone")
 

@@ -9,11 +9,11 @@ import jinja2
 import pandas as pd
 from markupsafe import Markup
 
+from trojscan.base.errors import Cause
+from trojscan.base.text import printable
 from trojscan.detector.reducer import Judgement, quoted_finding
-from trojscan.errors import Cause
 from trojscan.report.history import CHANGES
 from trojscan.report.summary import headline
-from trojscan.text import printable
 
 _CAUSES = {
     Cause.UNSAFE: (

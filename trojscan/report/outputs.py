@@ -6,15 +6,15 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-from trojscan import storage
+from trojscan.base import storage
+from trojscan.base.settings import FORMAT_VERSION
+from trojscan.base.text import spreadsheet_cell
 from trojscan.detector.reducer import Judgement, verdict_table
 from trojscan.report import history
 from trojscan.report.findings import collect_evidence
 from trojscan.report.html import render
 from trojscan.report.summary import markdown, summarise
 from trojscan.run.store import parquet_bytes
-from trojscan.settings import FORMAT_VERSION
-from trojscan.text import spreadsheet_cell
 
 
 def _csv(verdicts: pd.DataFrame) -> str:

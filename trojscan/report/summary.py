@@ -7,10 +7,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from trojscan.base.settings import FORMAT_VERSION
+from trojscan.base.text import markdown_code, printable
 from trojscan.detector.reducer import Judgement, evaluation
 from trojscan.report.history import CHANGES
-from trojscan.settings import FORMAT_VERSION
-from trojscan.text import markdown_code, printable
 
 VERDICTS = ("flagged", "clear", "unscanned")
 _SHOWN = 10

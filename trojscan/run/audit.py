@@ -7,8 +7,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 
-from trojscan import __version__, storage
-from trojscan.errors import PASSING_CAUSES, Cause, UnscannableError
+from trojscan import __version__
+from trojscan.base import storage
+from trojscan.base.errors import PASSING_CAUSES, Cause, UnscannableError
+from trojscan.base.settings import Execution, Settings, digest
+from trojscan.base.text import encodable
 from trojscan.methods import method_key
 from trojscan.run import sources
 from trojscan.run.jobs import Place, Worker
@@ -17,8 +20,6 @@ from trojscan.run.progress import progress
 from trojscan.run.records import Fetched, Measurement, Record, Task
 from trojscan.run.status import RunClaim
 from trojscan.run.store import FeatureStore, evidence_path
-from trojscan.settings import Execution, Settings, digest
-from trojscan.text import encodable
 from trojscan.zoo.entry import ModelEntry
 
 log = logging.getLogger(__name__)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from trojscan.errors import TrojscanError
+from trojscan.base.errors import TrojscanError
 
 
 @dataclass(frozen=True)

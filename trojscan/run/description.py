@@ -4,9 +4,9 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Self
 
-from trojscan import storage
-from trojscan.errors import TrojscanError
-from trojscan.settings import FORMAT_VERSION, Settings, check_format_version
+from trojscan.base import storage
+from trojscan.base.errors import TrojscanError
+from trojscan.base.settings import FORMAT_VERSION, Settings, check_format_version
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from trojscan.errors import Cause
+from trojscan.base.errors import Cause
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ WorkerFactory = Callable[[Place], Worker]
 
 
 def run_in_process(job: Job, make_worker: WorkerFactory) -> None:
-    from trojscan.hardware import local_device, usable_cores
+    from trojscan.base.hardware import local_device, usable_cores
 
     worker = make_worker(Place(local_device(), usable_cores()))
     while job.tasks:

@@ -12,11 +12,11 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from trojscan.errors import Cause, TrojscanError, describe
+from trojscan.base.errors import Cause, TrojscanError, describe
+from trojscan.base.settings import Execution
 from trojscan.run.capacity import Capacity, node_types, plan_capacity
 from trojscan.run.jobs import Job, Place, WorkerFactory, run_in_process
 from trojscan.run.ray_session import ray_session
-from trojscan.settings import Execution
 
 log = logging.getLogger(__name__)
 ATTEMPTS = 2
@@ -35,7 +35,7 @@ class _Host:
         import ray
 
         os.environ.update(environment)
-        from trojscan.hardware import local_device
+        from trojscan.base.hardware import local_device
 
         # An actor without a GPU share can still see the node's GPUs.
         self._worker = make_worker(Place(local_device() if ray.get_gpu_ids() else "cpu", threads))

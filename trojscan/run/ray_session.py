@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from trojscan.errors import TrojscanError, describe
+from trojscan.base.errors import TrojscanError, describe
 
 _ALWAYS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
 # Despite its name, this keeps every Ray process on the loopback address.

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trojscan import __version__
-from trojscan.errors import PASSING_CAUSES, Cause
+from trojscan.base.errors import PASSING_CAUSES, Cause
 from trojscan.run.sources import Files
 from trojscan.zoo.entry import ModelEntry
 

@@ -5,9 +5,10 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from trojscan import storage
-from trojscan.errors import Cause, UnscannableError, describe
-from trojscan.hardware import keep_freed_memory, single_threaded
+from trojscan.base import storage
+from trojscan.base.errors import Cause, UnscannableError, describe
+from trojscan.base.hardware import keep_freed_memory, single_threaded
+from trojscan.base.settings import Settings
 from trojscan.methods.runner import run_methods
 from trojscan.methods.subject import Evidence, Subject
 from trojscan.models.checkpoints import Loaded, load_checkpoint
@@ -17,7 +18,6 @@ from trojscan.run import sources
 from trojscan.run.jobs import Place
 from trojscan.run.records import Fetched, Measurement, Task
 from trojscan.run.store import pack_arrays
-from trojscan.settings import Settings
 from trojscan.zoo.entry import ModelEntry, Preprocessing
 from trojscan.zoo.examples import natural_shape, read_examples
 

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
-from trojscan import storage
-from trojscan.errors import Cause, UnscannableError, describe
+from trojscan.base import storage
+from trojscan.base.errors import Cause, UnscannableError, describe
+from trojscan.base.settings import digest
+from trojscan.base.storage import FileInfo
 from trojscan.models import limits
-from trojscan.settings import digest
-from trojscan.storage import FileInfo
 from trojscan.zoo.entry import ModelEntry
 from trojscan.zoo.examples import MAX_EXAMPLE_BYTES, choose_files
 from trojscan.zoo.listing import HUB_PREFIX

@@ -10,9 +10,9 @@ import uuid
 from pathlib import Path
 from typing import Any, Self
 
-from trojscan import storage
-from trojscan.errors import TrojscanError
-from trojscan.settings import FORMAT_VERSION
+from trojscan.base import storage
+from trojscan.base.errors import TrojscanError
+from trojscan.base.settings import FORMAT_VERSION
 
 log = logging.getLogger(__name__)
 HEARTBEAT_SECONDS = 2.0

@@ -12,10 +12,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from trojscan import storage
-from trojscan.errors import TrojscanError, describe
+from trojscan.base import storage
+from trojscan.base.errors import TrojscanError, describe
+from trojscan.base.settings import FORMAT_VERSION, check_format_version
 from trojscan.run.records import Measurement, Record
-from trojscan.settings import FORMAT_VERSION, check_format_version
 
 _TEXT, _NUMBER = pa.string(), pa.float64()
 _FIXED_COLUMNS = {

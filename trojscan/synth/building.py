@@ -10,13 +10,13 @@ from typing import Any
 
 from PIL import Image
 
-from trojscan import storage
-from trojscan.errors import Cause, TrojscanError
-from trojscan.hardware import keep_freed_memory, single_threaded
+from trojscan.base import storage
+from trojscan.base.errors import Cause, TrojscanError
+from trojscan.base.hardware import keep_freed_memory, single_threaded
+from trojscan.base.settings import Execution
 from trojscan.run.jobs import Place
 from trojscan.run.pool import run_job
 from trojscan.run.progress import progress
-from trojscan.settings import Execution
 from trojscan.synth.architectures import FAMILIES, PRETRAINED
 from trojscan.synth.attacks import MAPPINGS, TRIGGERS
 from trojscan.synth.datasets import DIGITS, dataset_name, load_dataset

@@ -12,8 +12,8 @@ import torchvision
 from PIL import Image
 from torch import Tensor
 
-from trojscan import storage
-from trojscan.errors import TrojscanError
+from trojscan.base import storage
+from trojscan.base.errors import TrojscanError
 from trojscan.zoo.images import IMAGE_SUFFIXES, decode, to_pixels
 
 DIGITS = "digits"

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from trojscan.hardware import has_fast_bfloat16
+from trojscan.base.hardware import has_fast_bfloat16
 from trojscan.synth.architectures import PRETRAINED
 from trojscan.synth.attacks import Attack
 from trojscan.synth.datasets import Dataset

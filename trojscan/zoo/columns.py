@@ -7,9 +7,9 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from trojscan import storage
-from trojscan.errors import TrojscanError
-from trojscan.text import encodable
+from trojscan.base import storage
+from trojscan.base.errors import TrojscanError
+from trojscan.base.text import encodable
 from trojscan.zoo.entry import ModelEntry, Preprocessing, Shape
 
 MAX_SIDE = 2048

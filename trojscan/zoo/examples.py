@@ -11,7 +11,7 @@ from itertools import zip_longest
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
-from trojscan.errors import Cause, UnscannableError, describe
+from trojscan.base.errors import Cause, UnscannableError, describe
 from trojscan.zoo.entry import Preprocessing, Shape
 from trojscan.zoo.images import IMAGE_SUFFIXES, decode, to_pixels
 

@@ -7,8 +7,8 @@ import posixpath
 import re
 from collections import defaultdict
 
-from trojscan import storage
-from trojscan.errors import TrojscanError
+from trojscan.base import storage
+from trojscan.base.errors import TrojscanError
 from trojscan.zoo.images import IMAGE_SUFFIXES
 
 CHECKPOINT_SUFFIXES = (

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from trojscan import storage
-from trojscan.errors import TrojscanError
-from trojscan.text import spreadsheet_cell
+from trojscan.base import storage
+from trojscan.base.errors import TrojscanError
+from trojscan.base.text import spreadsheet_cell
 from trojscan.zoo.columns import COLUMNS, make_entries, parse_cells
 from trojscan.zoo.entry import ModelEntry
 from trojscan.zoo.layouts import CHECKPOINT_SUFFIXES, find_models

@@ -10,8 +10,8 @@ from typing import Any
 import pyarrow.parquet
 import yaml
 
-from trojscan import storage
-from trojscan.errors import TrojscanError, describe
+from trojscan.base import storage
+from trojscan.base.errors import TrojscanError, describe
 from trojscan.zoo.columns import check_header, column_name
 
 MANIFEST_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".parquet", ".yaml", ".yml")

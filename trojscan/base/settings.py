@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from trojscan.errors import TrojscanError
+from trojscan.base.errors import TrojscanError
 
 FORMAT_VERSION = 1
 DEFAULT_FALSE_ALARM_RATE = 0.05

@@ -10,7 +10,7 @@ from typing import Any
 
 from fsspec.core import url_to_fs
 
-from trojscan.errors import TrojscanError
+from trojscan.base.errors import TrojscanError
 
 _URL = re.compile(r"^[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 _USER_INFO = re.compile(r"(?<=://)[^/\s@]+@")

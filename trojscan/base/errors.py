@@ -2,7 +2,7 @@
 
 from enum import StrEnum
 
-from trojscan.text import encodable
+from trojscan.base.text import encodable
 
 
 class TrojscanError(Exception):
