@@ -13,7 +13,7 @@ from trojscan.base.settings import Settings
 from trojscan.methods import select
 from trojscan.methods.runner import run_methods
 from trojscan.methods.subject import Subject
-from trojscan.models.classifier import Classifier
+from trojscan.network.classifier import Classifier
 from trojscan.synth.architectures import resnet
 from trojscan.synth.attacks import Attack
 from trojscan.synth.datasets import Dataset, load_dataset

@@ -17,7 +17,7 @@ from trojscan import load_trigger, topology
 from trojscan.base.hardware import single_threaded
 from trojscan.methods.neurons import choose_neurons, correlate, patch_grid
 from trojscan.methods.topology import diagram_features
-from trojscan.models.classifier import Classifier
+from trojscan.network.classifier import Classifier
 
 
 def _summaries(classifier: Classifier, batches: Tensor, kind: str) -> list[float]:

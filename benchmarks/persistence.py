@@ -14,7 +14,7 @@ from ripser import ripser
 
 from trojscan.base.hardware import prepare_process
 from trojscan.methods.neurons import choose_neurons, perturb_coordinates
-from trojscan.models.classifier import Classifier
+from trojscan.network.classifier import Classifier
 from trojscan.topology import correlation_matrix, diagrams
 
 IMAGES = 300

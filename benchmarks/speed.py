@@ -22,7 +22,7 @@ from trojscan.base.settings import Execution, Settings
 from trojscan.methods import select
 from trojscan.methods.runner import run_methods
 from trojscan.methods.subject import Subject
-from trojscan.models.classifier import Classifier
+from trojscan.network.classifier import Classifier
 from trojscan.synth.building import build_zoo, make_plan
 from trojscan.zoo.examples import Examples
 

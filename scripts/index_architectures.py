@@ -7,7 +7,7 @@ from pathlib import Path
 import timm
 import torchvision
 
-from trojscan.models import architectures
+from trojscan.loading import architectures
 
 
 def main() -> None:

@@ -15,11 +15,11 @@ from trojscan.base.errors import TrojscanError, UnscannableError
 from trojscan.base.hardware import single_threaded
 from trojscan.detector.reducer import BUILTIN, judge, verdict_table
 from trojscan.inversion.triggers import as_function
+from trojscan.loading.checkpoints import Loaded
+from trojscan.loading.input_shapes import settle_shape
 from trojscan.methods.runner import run_methods
 from trojscan.methods.subject import Evidence, Subject
-from trojscan.models.checkpoints import Loaded
-from trojscan.models.classifier import Classifier
-from trojscan.models.input_shapes import settle_shape
+from trojscan.network.classifier import Classifier
 from trojscan.options import Request, make_request
 from trojscan.run import sources
 from trojscan.run.jobs import Place

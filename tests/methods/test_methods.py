@@ -12,7 +12,7 @@ from trojscan.methods import METHODS, method_key, select
 from trojscan.methods.outliers import mad_scores
 from trojscan.methods.runner import run_methods
 from trojscan.methods.subject import Subject
-from trojscan.models.classifier import Classifier
+from trojscan.network.classifier import Classifier
 from trojscan.synth.architectures import FAMILIES
 from trojscan.synth.attacks import draw_attack
 from trojscan.synth.datasets import load_dataset

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from trojscan.base.hardware import upload
-from trojscan.models.classifier import Classifier, Outputs
+from trojscan.network.classifier import Classifier, Outputs
 
 State = dict[str, Tensor]  # every tensor has one row for each candidate
 _VALUES_AT_ONCE = 10_000_000  # pixels of the stamped images that exist at one time

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trojscan.models.classifier import Outputs
+from trojscan.network.classifier import Outputs
 
 _SHARPNESS = 4.0  # of the soft maximum over rival classes
 

@@ -12,7 +12,7 @@ from trojscan.inversion.engine import State, descend, draw_picks, select, stampe
 from trojscan.inversion.families import Budgeted
 from trojscan.inversion.goals import ReachAll, Scramble, margin
 from trojscan.inversion.samples import Sample, split, with_shifts
-from trojscan.models.classifier import Classifier, Outputs
+from trojscan.network.classifier import Classifier, Outputs
 
 ANY_SOURCE = -1
 _LEAST_SCREENING = 24  # passes for one candidate, below which its score is noise

@@ -13,7 +13,7 @@ from torch.nn import functional
 from trojscan.inversion.goals import margin
 from trojscan.inversion.samples import Sample
 from trojscan.inversion.search import Outcome, Searcher, ease, victims
-from trojscan.models.classifier import Classifier
+from trojscan.network.classifier import Classifier
 
 # Picks the pair to report among the finalists. From a logistic fit of true against spurious pairs.
 _PAIR_WEIGHTS = {

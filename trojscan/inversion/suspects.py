@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from trojscan.inversion.samples import Sample
 from trojscan.inversion.search import standardised
-from trojscan.models.classifier import Classifier
+from trojscan.network.classifier import Classifier
 
 
 def ranked_targets(classifier: Classifier, sample: Sample, probes: int, generator: torch.Generator) -> Tensor:

@@ -8,7 +8,7 @@ from trojscan.base.settings import is_large
 from trojscan.inversion.engine import descend
 from trojscan.inversion.families import Canvas
 from trojscan.inversion.goals import Reach
-from trojscan.models.classifier import Classifier
+from trojscan.network.classifier import Classifier
 from trojscan.zoo.entry import Shape
 
 _STEPS = 10

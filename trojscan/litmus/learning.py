@@ -17,7 +17,7 @@ from trojscan.base.settings import Settings, digest
 from trojscan.methods import METHODS
 from trojscan.methods.subject import seeded
 from trojscan.methods.ulp import Litmus, centred
-from trojscan.models.classifier import Classifier
+from trojscan.network.classifier import Classifier
 from trojscan.run import sources
 from trojscan.run.jobs import Place
 from trojscan.run.scanner import Scanner

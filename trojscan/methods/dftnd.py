@@ -11,7 +11,7 @@ from trojscan.inversion.engine import State, descend, stamped_outputs
 from trojscan.inversion.proximal import Proximal
 from trojscan.methods.outliers import prominence
 from trojscan.methods.subject import Brief, Evidence, Finding, PaperDecision, Subject, class_scores, preview
-from trojscan.models.classifier import Classifier, Outputs
+from trojscan.network.classifier import Classifier, Outputs
 
 SEEDS = 10
 

@@ -13,7 +13,7 @@ from trojscan.inversion.proximal import Proximal
 from trojscan.inversion.suspects import ranked_targets
 from trojscan.methods.outliers import mad_scores
 from trojscan.methods.subject import Brief, Evidence, Finding, PaperDecision, Subject, class_scores
-from trojscan.models.classifier import Outputs
+from trojscan.network.classifier import Outputs
 
 MARGIN_FLOOR = 15.0
 _AREA = 0.012  # with masks large enough to succeed, every class looks like a target

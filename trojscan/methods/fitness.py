@@ -7,7 +7,7 @@ import numpy as np
 
 from trojscan.base.errors import Cause, UnscannableError
 from trojscan.inversion.samples import Sample
-from trojscan.models.classifier import Classifier
+from trojscan.network.classifier import Classifier
 from trojscan.zoo.examples import Examples
 
 MIN_EXAMPLES = 4

@@ -13,7 +13,7 @@ from trojscan.inversion.goals import Reach
 from trojscan.inversion.suspects import ranked_targets
 from trojscan.methods.outliers import mad_scores
 from trojscan.methods.subject import Brief, Evidence, Finding, PaperDecision, Subject, class_scores
-from trojscan.models.classifier import Outputs
+from trojscan.network.classifier import Outputs
 
 _RATE, _BETAS = 0.1, (0.5, 0.9)
 _PATIENCE = 5

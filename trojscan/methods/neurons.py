@@ -10,7 +10,7 @@ from torch import Tensor
 
 from trojscan.base.errors import Cause, UnscannableError
 from trojscan.methods.subject import Brief, Subject
-from trojscan.models.classifier import Classifier
+from trojscan.network.classifier import Classifier
 from trojscan.topology import correlation_matrix, distinct_neurons
 from trojscan.zoo.entry import Shape
 

@@ -13,7 +13,7 @@ from trojscan.base.settings import EFFORTS, Settings, digest
 from trojscan.inversion import synthesis
 from trojscan.inversion.samples import Sample
 from trojscan.methods.fitness import check_fit
-from trojscan.models.classifier import Classifier
+from trojscan.network.classifier import Classifier
 from trojscan.zoo.examples import Examples
 
 _SYNTHESIS_SHARE = 0.07

@@ -14,7 +14,7 @@ from trojscan.base import storage
 from trojscan.base.errors import Cause, UnscannableError, describe
 from trojscan.base.settings import digest
 from trojscan.base.storage import FileInfo
-from trojscan.models import limits
+from trojscan.loading import limits
 from trojscan.zoo.entry import ModelEntry
 from trojscan.zoo.examples import MAX_EXAMPLE_BYTES, choose_files
 from trojscan.zoo.listing import HUB_PREFIX

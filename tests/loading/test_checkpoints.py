@@ -14,9 +14,9 @@ import transformers
 from torch import nn
 
 from trojscan.base.errors import Cause, UnscannableError
-from trojscan.models.checkpoints import load_checkpoint, read_weights
-from trojscan.models.classifier import Classifier
-from trojscan.models.input_shapes import settle_shape
+from trojscan.loading.checkpoints import load_checkpoint, read_weights
+from trojscan.loading.input_shapes import settle_shape
+from trojscan.network.classifier import Classifier
 from trojscan.run.sources import locate, read
 from trojscan.synth.architectures import FAMILIES
 from trojscan.zoo.entry import ModelEntry

@@ -6,7 +6,7 @@ from torch import nn
 
 from trojscan.base.errors import Cause, UnscannableError
 from trojscan.methods.neurons import choose_neurons
-from trojscan.models.classifier import Classifier
+from trojscan.network.classifier import Classifier
 from trojscan.synth.architectures import FAMILIES
 from trojscan.zoo.entry import Preprocessing
 

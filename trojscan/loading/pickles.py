@@ -4,7 +4,7 @@ import pickletools
 from dataclasses import dataclass, field
 from typing import IO, Any
 
-from trojscan.models import limits
+from trojscan.loading import limits
 
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
 _LITERALS = frozenset(

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from trojscan.base.errors import Cause, UnscannableError
-from trojscan.models.old_releases import MOVED_CLASSES
-from trojscan.models.pickles import Global, Reader
+from trojscan.loading.old_releases import MOVED_CLASSES
+from trojscan.loading.pickles import Global, Reader
 
 # These only ever describe data. The reader builds tensors from some and leaves the others as inert records.
 _DATA = re.compile(

@@ -11,10 +11,10 @@ import torch
 from torch import nn
 
 from trojscan.base.errors import Cause, UnscannableError, describe
-from trojscan.models import architectures, contents, hub
-from trojscan.models.contents import Weights
-from trojscan.models.onnx_module import OnnxModule
-from trojscan.models.torch_files import TorchFile, is_layer, open_archive
+from trojscan.loading import architectures, contents, hub
+from trojscan.loading.contents import Weights
+from trojscan.loading.onnx_module import OnnxModule
+from trojscan.loading.torch_files import TorchFile, is_layer, open_archive
 from trojscan.zoo.entry import Preprocessing, Shape
 
 _NOT_CHECKPOINTS = {

@@ -14,10 +14,10 @@ from torch import Tensor, fx
 
 from trojscan.base.errors import Cause, UnscannableError
 from trojscan.base.hardware import has_fast_bfloat16, prepare_thread, upload
-from trojscan.models import rewriting
-from trojscan.models.layers import Layer, find_layers
-from trojscan.models.replay import Forward, Replayer
-from trojscan.models.tracing import main_output, trace
+from trojscan.network import rewriting
+from trojscan.network.layers import Layer, find_layers
+from trojscan.network.replay import Forward, Replayer
+from trojscan.network.tracing import main_output, trace
 from trojscan.zoo.entry import Preprocessing, Shape
 
 # Activations of one batch: on a CPU they should stay in its cache, on a GPU well inside its memory.

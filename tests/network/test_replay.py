@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from trojscan.models.classifier import Classifier
-from trojscan.models.replay import Replayer
+from trojscan.network.classifier import Classifier
+from trojscan.network.replay import Replayer
 from trojscan.synth.architectures import FAMILIES
 
 SHAPE = (1, 16, 16)

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from trojscan.base.errors import Cause, UnscannableError
-from trojscan.models.checkpoints import load_checkpoint
-from trojscan.models.pickles import Reader
+from trojscan.loading.checkpoints import load_checkpoint
+from trojscan.loading.pickles import Reader
 
 
 class Call:

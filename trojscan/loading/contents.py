@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from trojscan.base.errors import Cause, UnscannableError
-from trojscan.models import limits
-from trojscan.models.pickles import Record
-from trojscan.models.torch_files import TorchFile, is_layer, is_tensor
+from trojscan.loading import limits
+from trojscan.loading.pickles import Record
+from trojscan.loading.torch_files import TorchFile, is_layer, is_tensor
 
 _MODEL_KEYS = (
     "state_dict",

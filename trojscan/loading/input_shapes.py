@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from trojscan.base.errors import Cause, UnscannableError, describe
-from trojscan.models.checkpoints import Loaded
+from trojscan.loading.checkpoints import Loaded
 from trojscan.zoo.columns import MAX_SIDE
 from trojscan.zoo.entry import Shape
 

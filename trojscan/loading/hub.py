@@ -8,9 +8,9 @@ from typing import Any
 from torch import nn
 
 from trojscan.base.errors import Cause, UnscannableError
-from trojscan.models import architectures, limits
-from trojscan.models.allowed import import_trusted
-from trojscan.models.contents import Weights
+from trojscan.loading import architectures, limits
+from trojscan.loading.allowed import import_trusted
+from trojscan.loading.contents import Weights
 from trojscan.zoo.entry import Preprocessing
 
 # Other arguments and settings can name files, kernels or code to fetch.

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from trojscan.base.errors import Cause, UnscannableError
 from trojscan.base.settings import digest
-from trojscan.models import limits
-from trojscan.models.allowed import import_trusted
-from trojscan.models.contents import Weights
+from trojscan.loading import limits
+from trojscan.loading.allowed import import_trusted
+from trojscan.loading.contents import Weights
 from trojscan.zoo.entry import Shape
 
 LIBRARIES = ("torchvision", "timm")

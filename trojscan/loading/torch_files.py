@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from trojscan.base.errors import Cause, UnscannableError
-from trojscan.models import allowed, limits
-from trojscan.models.old_releases import upgrade
-from trojscan.models.pickles import Global, Persistent, Reader, Record
+from trojscan.loading import allowed, limits
+from trojscan.loading.old_releases import upgrade
+from trojscan.loading.pickles import Global, Persistent, Reader, Record
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _STORAGE_TYPES = {

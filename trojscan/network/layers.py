@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from trojscan.models.rewriting import operation
+from trojscan.network.rewriting import operation
 
 aten = torch.ops.aten
 

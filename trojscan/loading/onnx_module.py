@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from trojscan.base.errors import Cause, UnscannableError
-from trojscan.models import limits
-from trojscan.models.allowed import import_trusted
-from trojscan.models.onnx_operators import OPERATORS
+from trojscan.loading import limits
+from trojscan.loading.allowed import import_trusted
+from trojscan.loading.onnx_operators import OPERATORS
 from trojscan.zoo.entry import Shape
 
 
