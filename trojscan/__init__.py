@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 from trojscan.base.errors import TrojscanError
 
 if TYPE_CHECKING:
-    from trojscan.inversion.triggers import load_trigger
     from trojscan.live import scan_model
     from trojscan.pipeline import scan
     from trojscan.stored_runs import evaluate, fit
+    from trojscan.triggers.trigger import load_trigger
 
 __version__ = "0.1.0"
 __all__ = ["TrojscanError", "evaluate", "fit", "load_trigger", "scan", "scan_model"]

@@ -14,7 +14,6 @@ from trojscan.base import storage
 from trojscan.base.errors import TrojscanError, UnscannableError
 from trojscan.base.hardware import single_threaded
 from trojscan.detector.reducer import BUILTIN, judge, verdict_table
-from trojscan.inversion.triggers import as_function
 from trojscan.loading.checkpoints import Loaded
 from trojscan.loading.input_shapes import settle_shape
 from trojscan.methods.runner import run_methods
@@ -25,6 +24,7 @@ from trojscan.run import sources
 from trojscan.run.jobs import Place
 from trojscan.run.records import Measurement, Record
 from trojscan.run.scanner import make_subject, to_measurement
+from trojscan.triggers.trigger import as_function
 from trojscan.zoo.columns import parse_cells
 from trojscan.zoo.entry import Preprocessing
 from trojscan.zoo.examples import MAX_EXAMPLES, Examples

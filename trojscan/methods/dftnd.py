@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trojscan.inversion.engine import State, descend, stamped_outputs
-from trojscan.inversion.proximal import Proximal
 from trojscan.methods.outliers import prominence
 from trojscan.methods.subject import Brief, Evidence, Finding, PaperDecision, Subject, class_scores, preview
 from trojscan.network.classifier import Classifier, Outputs
+from trojscan.searches.engine import State, descend, stamped_outputs
+from trojscan.searches.proximal import Proximal
 
 SEEDS = 10
 

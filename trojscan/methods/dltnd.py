@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trojscan.inversion.engine import descend, draw_picks, stamped_outputs
-from trojscan.inversion.goals import Reach, margin
-from trojscan.inversion.proximal import Proximal
-from trojscan.inversion.suspects import ranked_targets
 from trojscan.methods.outliers import mad_scores
 from trojscan.methods.subject import Brief, Evidence, Finding, PaperDecision, Subject, class_scores
 from trojscan.network.classifier import Outputs
+from trojscan.searches.engine import descend, draw_picks, stamped_outputs
+from trojscan.searches.goals import Reach, margin
+from trojscan.searches.proximal import Proximal
+from trojscan.searches.suspects import ranked_targets
 
 MARGIN_FLOOR = 15.0
 _AREA = 0.012  # with masks large enough to succeed, every class looks like a target

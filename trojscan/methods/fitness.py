@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from trojscan.base.errors import Cause, UnscannableError
-from trojscan.inversion.samples import Sample
 from trojscan.network.classifier import Classifier
+from trojscan.searches.samples import Sample
 from trojscan.zoo.examples import Examples
 
 MIN_EXAMPLES = 4

@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 
 from trojscan.base.settings import is_large
-from trojscan.inversion import statistics
-from trojscan.inversion.engine import State, select
-from trojscan.inversion.families import Additive, Budgeted, Colour, Mask, Warp
-from trojscan.inversion.probing import Bred, Filter, Polygon, probe
-from trojscan.inversion.samples import Sample
-from trojscan.inversion.search import ANY_SOURCE, Outcome, Searcher
-from trojscan.inversion.statistics import Statistics
-from trojscan.inversion.suspects import ranked_pairs, ranked_targets
-from trojscan.inversion.triggers import TRIGGER_PARTS
 from trojscan.methods.subject import Brief, Evidence, Finding, Subject, class_scores, preview
+from trojscan.searches import statistics
+from trojscan.searches.engine import State, select
+from trojscan.searches.families import Additive, Budgeted, Colour, Mask, Warp
+from trojscan.searches.probing import Bred, Filter, Polygon, probe
+from trojscan.searches.samples import Sample
+from trojscan.searches.search import ANY_SOURCE, Outcome, Searcher
+from trojscan.searches.statistics import Statistics
+from trojscan.searches.suspects import ranked_pairs, ranked_targets
+from trojscan.triggers.trigger import TRIGGER_PARTS
 from trojscan.zoo.entry import Shape
 
 _PREVIEWS = 4

@@ -6,12 +6,12 @@ import torch
 from scipy.special import gammainc
 from torch import Tensor
 
-from trojscan.inversion.engine import descend
-from trojscan.inversion.families import Canvas
-from trojscan.inversion.goals import Reach
-from trojscan.inversion.suspects import ranked_targets
 from trojscan.methods.outliers import prominence
 from trojscan.methods.subject import Brief, Evidence, Finding, PaperDecision, Subject, class_scores
+from trojscan.searches.engine import descend
+from trojscan.searches.families import Canvas
+from trojscan.searches.goals import Reach
+from trojscan.searches.suspects import ranked_targets
 
 _LEAST_STEPS, _MOST_STEPS = 12, 60
 

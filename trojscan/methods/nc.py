@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trojscan.inversion import triggers
-from trojscan.inversion.engine import Feedback, State, descend, draw_picks
-from trojscan.inversion.goals import Reach
-from trojscan.inversion.suspects import ranked_targets
 from trojscan.methods.outliers import mad_scores
 from trojscan.methods.subject import Brief, Evidence, Finding, PaperDecision, Subject, class_scores
 from trojscan.network.classifier import Outputs
+from trojscan.searches.engine import Feedback, State, descend, draw_picks
+from trojscan.searches.goals import Reach
+from trojscan.searches.suspects import ranked_targets
+from trojscan.triggers import trigger as triggers
 
 _RATE, _BETAS = 0.1, (0.5, 0.9)
 _PATIENCE = 5

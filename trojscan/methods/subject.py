@@ -10,10 +10,10 @@ from torch import Tensor
 from trojscan.base.errors import Cause, UnscannableError
 from trojscan.base.hardware import upload
 from trojscan.base.settings import EFFORTS, Settings, digest
-from trojscan.inversion import synthesis
-from trojscan.inversion.samples import Sample
 from trojscan.methods.fitness import check_fit
 from trojscan.network.classifier import Classifier
+from trojscan.searches import synthesis
+from trojscan.searches.samples import Sample
 from trojscan.zoo.examples import Examples
 
 _SYNTHESIS_SHARE = 0.07

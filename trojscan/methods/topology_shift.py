@@ -2,11 +2,11 @@
 
 import torch
 
-from trojscan.inversion.triggers import as_function
 from trojscan.methods.neurons import choose_neurons, correlate
 from trojscan.methods.subject import Brief, Evidence, Subject
 from trojscan.methods.topology import diagram_features
 from trojscan.topology import diagrams
+from trojscan.triggers.trigger import as_function
 
 _NEURONS = 1500
 

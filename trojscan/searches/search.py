@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from trojscan.base.hardware import upload
-from trojscan.inversion.engine import State, descend, draw_picks, select, stamped_outputs
-from trojscan.inversion.families import Budgeted
-from trojscan.inversion.goals import ReachAll, Scramble, margin
-from trojscan.inversion.samples import Sample, split, with_shifts
 from trojscan.network.classifier import Classifier, Outputs
+from trojscan.searches.engine import State, descend, draw_picks, select, stamped_outputs
+from trojscan.searches.families import Budgeted
+from trojscan.searches.goals import ReachAll, Scramble, margin
+from trojscan.searches.samples import Sample, split, with_shifts
 
 ANY_SOURCE = -1
 _LEAST_SCREENING = 24  # passes for one candidate, below which its score is noise

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trojscan.inversion.goals import margin
-from trojscan.inversion.samples import Sample
-from trojscan.inversion.search import Outcome, Searcher, ease, victims
 from trojscan.network.classifier import Classifier
+from trojscan.searches.goals import margin
+from trojscan.searches.samples import Sample
+from trojscan.searches.search import Outcome, Searcher, ease, victims
 
 # Picks the pair to report among the finalists. From a logistic fit of true against spurious pairs.
 _PAIR_WEIGHTS = {

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trojscan.inversion.goals import margin
+from trojscan.searches.goals import margin
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trojscan.inversion.samples import Sample
-from trojscan.inversion.search import standardised
 from trojscan.network.classifier import Classifier
+from trojscan.searches.samples import Sample
+from trojscan.searches.search import standardised
 
 
 def ranked_targets(classifier: Classifier, sample: Sample, probes: int, generator: torch.Generator) -> Tensor:

@@ -5,10 +5,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from trojscan.base.settings import is_large
-from trojscan.inversion.engine import descend
-from trojscan.inversion.families import Canvas
-from trojscan.inversion.goals import Reach
 from trojscan.network.classifier import Classifier
+from trojscan.searches.engine import descend
+from trojscan.searches.families import Canvas
+from trojscan.searches.goals import Reach
 from trojscan.zoo.entry import Shape
 
 _STEPS = 10

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from trojscan.inversion import triggers
-from trojscan.inversion.engine import Feedback, State
+from trojscan.searches.engine import Feedback, State
+from trojscan.triggers import trigger as triggers
 from trojscan.zoo.entry import Shape
 
 _MOMENTUM = 0.5

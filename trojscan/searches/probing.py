@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from trojscan.base.hardware import upload
-from trojscan.inversion.engine import State, stamped_outputs
-from trojscan.inversion.families import Budgeted
-from trojscan.inversion.goals import margin
-from trojscan.inversion.search import ANY_SOURCE, Outcome, Round, Searcher
+from trojscan.searches.engine import State, stamped_outputs
+from trojscan.searches.families import Budgeted
+from trojscan.searches.goals import margin
+from trojscan.searches.search import ANY_SOURCE, Outcome, Round, Searcher
 
 _DRAWING_SHARE = 0.35
 _PARENTS = 3

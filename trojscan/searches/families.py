@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trojscan.inversion import triggers
-from trojscan.inversion.engine import Feedback, State
+from trojscan.searches.engine import Feedback, State
+from trojscan.triggers import trigger as triggers
 from trojscan.zoo.entry import Shape
 
 _MOMENTUM = 0.6
