@@ -134,7 +134,7 @@ def test_fit_evaluate_and_report_work_from_stored_features(scanned, tmp_path, cl
 def test_litmus_patterns_are_learned_out_of_fold_and_travel_with_the_detector(
     zoo, entries, tmp_path, scan, monkeypatch
 ):
-    monkeypatch.setattr("trojscan.litmus.learning._STEPS", 30)
+    monkeypatch.setattr("trojscan.run.litmus._STEPS", 30)
     assert scan(zoo / "manifest.csv", methods="ulp").probability.notna().all()
     patterns = json.loads((tmp_path / "run" / "detector.json").read_text())["methods"]["ulp"]
     assert (len(patterns["folds"]), set(patterns["held_out"].values())) == (5, set(range(5)))

@@ -11,6 +11,7 @@ from trojscan.base import storage
 from trojscan.base.errors import TrojscanError
 from trojscan.base.hardware import local_device, single_threaded, usable_cores
 from trojscan.base.settings import Settings
+from trojscan.cluster.work import Place
 from trojscan.methods import select
 from trojscan.methods.neurons import NeuronGraph, neuron_graphs
 from trojscan.methods.runner import brief_for, run_methods
@@ -20,7 +21,6 @@ from trojscan.report.findings import diagram_points
 from trojscan.report.pictures import data_url, heat_map
 from trojscan.run import sources
 from trojscan.run.description import RunDescription
-from trojscan.run.jobs import Place
 from trojscan.run.scanner import Scanner
 from trojscan.stored_runs import rejudge
 from trojscan.topology import death_edges, representative_cycles, shortcut_lengths

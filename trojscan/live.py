@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from trojscan.base import storage
 from trojscan.base.errors import TrojscanError, UnscannableError
 from trojscan.base.hardware import single_threaded
+from trojscan.cluster.work import Place
 from trojscan.detector.reducer import BUILTIN, judge, verdict_table
 from trojscan.loading.checkpoints import Loaded
 from trojscan.loading.input_shapes import settle_shape
@@ -21,7 +22,6 @@ from trojscan.methods.subject import Evidence, Subject
 from trojscan.network.classifier import Classifier
 from trojscan.options import Request, make_request
 from trojscan.run import sources
-from trojscan.run.jobs import Place
 from trojscan.run.records import Measurement, Record
 from trojscan.run.scanner import make_subject, to_measurement
 from trojscan.triggers.trigger import as_function

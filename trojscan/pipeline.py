@@ -33,7 +33,7 @@ def scan(zoo: Location, out: Location, **options: Any) -> pd.DataFrame:
         builtin_detector(settings)  # refuses now what it could not judge afterwards
     with RunClaim(run) as claim:
         if settings.methods.get("ulp") == {}:
-            from trojscan.litmus.learning import with_patterns
+            from trojscan.run.litmus import with_patterns
 
             settings = with_patterns(settings, entries, run)
         versions = {name: METHODS[name].version for name in settings.methods}

@@ -12,10 +12,10 @@ from trojscan.base import storage
 from trojscan.base.errors import PASSING_CAUSES, Cause, UnscannableError
 from trojscan.base.settings import Execution, Settings, digest
 from trojscan.base.text import encodable
+from trojscan.cluster.pool import run_job
+from trojscan.cluster.work import Place, Worker
 from trojscan.methods import method_key
 from trojscan.run import sources
-from trojscan.run.jobs import Place, Worker
-from trojscan.run.pool import run_job
 from trojscan.run.progress import progress
 from trojscan.run.records import Fetched, Measurement, Record, Task
 from trojscan.run.status import RunClaim

@@ -9,13 +9,13 @@ from trojscan.base import storage
 from trojscan.base.errors import Cause, UnscannableError, describe
 from trojscan.base.hardware import keep_freed_memory, single_threaded
 from trojscan.base.settings import Settings
+from trojscan.cluster.work import Place
 from trojscan.loading.checkpoints import Loaded, load_checkpoint
 from trojscan.loading.input_shapes import settle_shape
 from trojscan.methods.runner import run_methods
 from trojscan.methods.subject import Evidence, Subject
 from trojscan.network.classifier import Classifier
 from trojscan.run import sources
-from trojscan.run.jobs import Place
 from trojscan.run.records import Fetched, Measurement, Task
 from trojscan.run.store import pack_arrays
 from trojscan.zoo.entry import ModelEntry, Preprocessing

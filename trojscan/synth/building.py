@@ -14,8 +14,8 @@ from trojscan.base import storage
 from trojscan.base.errors import Cause, TrojscanError
 from trojscan.base.hardware import keep_freed_memory, single_threaded
 from trojscan.base.settings import Execution
-from trojscan.run.jobs import Place
-from trojscan.run.pool import run_job
+from trojscan.cluster.pool import run_job
+from trojscan.cluster.work import Place
 from trojscan.run.progress import progress
 from trojscan.synth.architectures import FAMILIES, PRETRAINED
 from trojscan.synth.attacks import MAPPINGS, TRIGGERS

@@ -12,8 +12,8 @@ import pytest
 
 from trojscan import TrojscanError
 from trojscan.base.settings import Execution
-from trojscan.run.capacity import plan_capacity
-from trojscan.run.pool import run_job
+from trojscan.cluster.capacity import plan_capacity
+from trojscan.cluster.pool import run_job
 
 
 class Recorder:

@@ -14,9 +14,9 @@ from typing import Any
 
 from trojscan.base.errors import Cause, TrojscanError, describe
 from trojscan.base.settings import Execution
-from trojscan.run.capacity import Capacity, node_types, plan_capacity
-from trojscan.run.jobs import Job, Place, WorkerFactory, run_in_process
-from trojscan.run.ray_session import ray_session
+from trojscan.cluster.capacity import Capacity, node_types, plan_capacity
+from trojscan.cluster.ray_session import ray_session
+from trojscan.cluster.work import Job, Place, WorkerFactory, run_in_process
 
 log = logging.getLogger(__name__)
 ATTEMPTS = 2

@@ -14,12 +14,12 @@ from trojscan.base import storage
 from trojscan.base.errors import TrojscanError, UnscannableError
 from trojscan.base.hardware import local_device, single_threaded
 from trojscan.base.settings import Settings, digest
+from trojscan.cluster.work import Place
 from trojscan.methods import METHODS
 from trojscan.methods.subject import seeded
 from trojscan.methods.ulp import Litmus, centred
 from trojscan.network.classifier import Classifier
 from trojscan.run import sources
-from trojscan.run.jobs import Place
 from trojscan.run.scanner import Scanner
 from trojscan.zoo.entry import ModelEntry
 
