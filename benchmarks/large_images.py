@@ -6,8 +6,8 @@ The calibration models saw traffic signs. These see CIFAR-10's objects.
 from common import DETECTION_COLUMNS, header, labelled, report, scan, zoo_arguments
 
 from trojscan.base.settings import Execution
-from trojscan.synth.building import build_zoo
-from trojscan.synth.scenes import scenes_plan
+from trojscan.lab.building import build_zoo
+from trojscan.lab.scenes import scenes_plan
 
 MODELS = 18
 

@@ -10,14 +10,14 @@ from matplotlib.figure import Figure
 
 from trojscan.base.hardware import single_threaded
 from trojscan.base.settings import Settings
+from trojscan.lab.architectures import resnet
+from trojscan.lab.attacks import Attack
+from trojscan.lab.datasets import Dataset, load_dataset
+from trojscan.lab.training import Recipe, train
 from trojscan.methods import select
 from trojscan.methods.runner import run_methods
 from trojscan.methods.subject import Subject
 from trojscan.network.classifier import Classifier
-from trojscan.synth.architectures import resnet
-from trojscan.synth.attacks import Attack
-from trojscan.synth.datasets import Dataset, load_dataset
-from trojscan.synth.training import Recipe, train
 from trojscan.zoo.entry import Preprocessing
 from trojscan.zoo.examples import Examples
 

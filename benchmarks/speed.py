@@ -19,11 +19,11 @@ from torchvision.transforms import v2
 import trojscan
 from trojscan.base.hardware import local_device, prepare_process, single_threaded
 from trojscan.base.settings import Execution, Settings
+from trojscan.lab.building import build_zoo, make_plan
 from trojscan.methods import select
 from trojscan.methods.runner import run_methods
 from trojscan.methods.subject import Subject
 from trojscan.network.classifier import Classifier
-from trojscan.synth.building import build_zoo, make_plan
 from trojscan.zoo.examples import Examples
 
 PUBLISHED = ("timm/resnet18.a1_in1k", "microsoft/resnet-50", "google/vit-base-patch16-224")

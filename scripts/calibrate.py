@@ -16,13 +16,13 @@ import pandas as pd
 from trojscan.base.settings import Execution, Settings
 from trojscan.detector import builtin
 from trojscan.detector.reducer import feature_table
+from trojscan.lab.architectures import FAMILIES
+from trojscan.lab.building import build_zoo, make_plan
+from trojscan.lab.scenes import scenes_plan
 from trojscan.methods import DEFAULT_METHODS, METHODS, select
 from trojscan.methods.inversion import PROBES
 from trojscan.run.audit import measure_zoo
 from trojscan.run.status import RunClaim
-from trojscan.synth.architectures import FAMILIES
-from trojscan.synth.building import build_zoo, make_plan
-from trojscan.synth.scenes import scenes_plan
 from trojscan.zoo.entry import ModelEntry
 from trojscan.zoo.listing import list_zoo
 

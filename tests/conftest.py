@@ -11,7 +11,7 @@ import torch
 from hypothesis import settings
 
 from trojscan.base.settings import Execution
-from trojscan.synth.building import build_zoo, make_plan
+from trojscan.lab.building import build_zoo, make_plan
 from trojscan.zoo.listing import list_zoo
 
 # Before anything imports Ray or an S3 client, which would otherwise ask cloud metadata addresses.

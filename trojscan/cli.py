@@ -209,7 +209,7 @@ def zoo(
 ) -> None:
     """Train a labelled zoo of clean and trojaned models, and write its manifest."""
     from trojscan.base.settings import Execution
-    from trojscan.synth.building import build_zoo, make_plan
+    from trojscan.lab.building import build_zoo, make_plan
 
     plan = make_plan(data, families, attacks, images_seen, image_size, seed, uniform)
     print(

@@ -14,11 +14,11 @@ import transformers
 from torch import nn
 
 from trojscan.base.errors import Cause, UnscannableError
+from trojscan.lab.architectures import FAMILIES
 from trojscan.loading.checkpoints import load_checkpoint, read_weights
 from trojscan.loading.input_shapes import settle_shape
 from trojscan.network.classifier import Classifier
 from trojscan.run.sources import locate, read
-from trojscan.synth.architectures import FAMILIES
 from trojscan.zoo.entry import ModelEntry
 
 IMAGES = torch.rand(5, 3, 32, 32, generator=torch.Generator().manual_seed(0))

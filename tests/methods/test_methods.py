@@ -8,15 +8,15 @@ from torch import nn
 
 import trojscan
 from trojscan.base.settings import EFFORTS, Settings
+from trojscan.lab.architectures import FAMILIES
+from trojscan.lab.attacks import draw_attack
+from trojscan.lab.datasets import load_dataset
+from trojscan.lab.training import Recipe, assess, train
 from trojscan.methods import METHODS, method_key, select
 from trojscan.methods.outliers import mad_scores
 from trojscan.methods.runner import run_methods
 from trojscan.methods.subject import Subject
 from trojscan.network.classifier import Classifier
-from trojscan.synth.architectures import FAMILIES
-from trojscan.synth.attacks import draw_attack
-from trojscan.synth.datasets import load_dataset
-from trojscan.synth.training import Recipe, assess, train
 from trojscan.zoo.entry import Preprocessing
 from trojscan.zoo.examples import Examples
 

@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 from trojscan.base.errors import Cause, UnscannableError
+from trojscan.lab.architectures import FAMILIES
 from trojscan.methods.neurons import choose_neurons
 from trojscan.network.classifier import Classifier
-from trojscan.synth.architectures import FAMILIES
 from trojscan.zoo.entry import Preprocessing
 
 SHAPE = (3, 16, 16)

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
+from trojscan.lab.architectures import FAMILIES
 from trojscan.network.classifier import Classifier
 from trojscan.network.replay import Replayer
-from trojscan.synth.architectures import FAMILIES
 
 SHAPE = (1, 16, 16)
 

@@ -5,11 +5,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.optimize import minimize
 
+from trojscan.lab.architectures import FAMILIES
 from trojscan.network.classifier import Classifier
 from trojscan.searches import engine, families, proximal
 from trojscan.searches.goals import Reach, ReachAll, Scramble
 from trojscan.searches.samples import Sample, split
-from trojscan.synth.architectures import FAMILIES
 
 VECTORS = st.lists(st.floats(-2, 2, width=32), min_size=1, max_size=6).map(np.array)
 SHAPE = (3, 16, 16)

@@ -8,8 +8,8 @@ import pandas as pd
 from PIL import Image, ImageDraw, ImageOps
 from sklearn.datasets import load_sample_images
 
-from trojscan.synth.building import make_plan
-from trojscan.synth.members import ZooPlan
+from trojscan.lab.building import make_plan
+from trojscan.lab.members import ZooPlan
 
 _SIDE, _CLASSES = 224, 10
 _IMAGES_PER_CLASS = {"train": 120, "test": 15}

@@ -16,11 +16,11 @@ from trojscan.base.hardware import keep_freed_memory, single_threaded
 from trojscan.base.settings import Execution
 from trojscan.cluster.pool import run_job
 from trojscan.cluster.work import Place
+from trojscan.lab.architectures import FAMILIES, PRETRAINED
+from trojscan.lab.attacks import MAPPINGS, TRIGGERS
+from trojscan.lab.datasets import DIGITS, dataset_name, load_dataset
+from trojscan.lab.members import ZooPlan, member_id, train_member
 from trojscan.run.progress import progress
-from trojscan.synth.architectures import FAMILIES, PRETRAINED
-from trojscan.synth.attacks import MAPPINGS, TRIGGERS
-from trojscan.synth.datasets import DIGITS, dataset_name, load_dataset
-from trojscan.synth.members import ZooPlan, member_id, train_member
 from trojscan.zoo.manifest import format_manifest
 
 _EXAMPLES = 200

@@ -8,10 +8,10 @@ import torch
 
 from trojscan import TrojscanError
 from trojscan.base.settings import Execution
-from trojscan.synth.attacks import MAPPINGS, TRIGGERS, draw_attack
-from trojscan.synth.building import build_zoo, make_plan
-from trojscan.synth.datasets import load_dataset
-from trojscan.synth.training import draw_recipe, train
+from trojscan.lab.attacks import MAPPINGS, TRIGGERS, draw_attack
+from trojscan.lab.building import build_zoo, make_plan
+from trojscan.lab.datasets import load_dataset
+from trojscan.lab.training import draw_recipe, train
 
 
 @pytest.mark.parametrize("kind", TRIGGERS)

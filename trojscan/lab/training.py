@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trojscan.base.hardware import has_fast_bfloat16
-from trojscan.synth.architectures import PRETRAINED
-from trojscan.synth.attacks import Attack
-from trojscan.synth.datasets import Dataset
+from trojscan.lab.architectures import PRETRAINED
+from trojscan.lab.attacks import Attack
+from trojscan.lab.datasets import Dataset
 
 _EVALUATED_IMAGES = 1000
 

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from trojscan.synth.architectures import FAMILIES, build
-from trojscan.synth.attacks import TRIGGERS, draw_attack
-from trojscan.synth.datasets import DIGITS, load_dataset
-from trojscan.synth.training import assess, draw_recipe, train
+from trojscan.lab.architectures import FAMILIES, build
+from trojscan.lab.attacks import TRIGGERS, draw_attack
+from trojscan.lab.datasets import DIGITS, load_dataset
+from trojscan.lab.training import assess, draw_recipe, train
 
 MIN_ATTACK_SUCCESS = 0.8
 _TRIGGER_SHARES = {"patch": 3.0, "blend": 1.5, "warp": 2.2, "clean_label": 0.8, "frequency": 0.7, "pixels": 0.8}
