@@ -11,8 +11,8 @@ import pandas as pd
 import trojscan
 from trojscan.base.settings import Execution
 from trojscan.detector.metrics import figures, figures_by
+from trojscan.jobs.stored_runs import rejudge
 from trojscan.lab.building import build_zoo, make_plan
-from trojscan.stored_runs import rejudge
 
 HARD_ATTACKS = "warp,patch:all_to_all,blend:all_to_all,patch:source_specific,polygon:source_specific"
 # Seed, attacks and members. The second part adds trojans alone, until a third of all are of the hard kinds.

@@ -6,7 +6,7 @@ from common import DETECTION_COLUMNS, header, labelled, mixed_zoo, report, scan,
 
 import trojscan
 from trojscan.detector.metrics import figures
-from trojscan.stored_runs import rejudge
+from trojscan.jobs.stored_runs import rejudge
 
 SCANS = ("standard", "no-examples", "quick", "thorough")
 THOROUGH_MODELS = 48  # the last of the zoo, which hold most of its hard trojans

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
-from trojscan import stored_runs
+from trojscan.jobs import stored_runs
 from trojscan.run.store import FeatureStore
 
 MODELS = 10_000

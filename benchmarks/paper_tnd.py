@@ -15,8 +15,8 @@ from trojscan.base.settings import Settings
 from trojscan.detector.builtin import builtin_detector
 from trojscan.detector.metrics import auc
 from trojscan.detector.reducer import feature_table
+from trojscan.jobs.stored_runs import rejudge
 from trojscan.methods import select
-from trojscan.stored_runs import rejudge
 
 PATCHES = ("patch", "pixels", "polygon", "moving_patch", "clean_label")
 CLEAN_MODELS = 30

@@ -20,6 +20,7 @@ from trojscan.detector import fitting
 from trojscan.detector.builtin import builtin_detector
 from trojscan.detector.metrics import auc
 from trojscan.detector.reducer import feature_table
+from trojscan.jobs.stored_runs import rejudge
 from trojscan.lab.building import build_zoo, make_plan
 from trojscan.lab.datasets import Dataset, load_dataset
 from trojscan.loading.checkpoints import load_checkpoint
@@ -27,7 +28,6 @@ from trojscan.methods import DEFAULT_METHODS
 from trojscan.methods.neurons import choose_neurons, correlate
 from trojscan.network.classifier import Classifier
 from trojscan.run.litmus import fold_of_each
-from trojscan.stored_runs import rejudge
 from trojscan.topology.persistence import pair
 from trojscan.zoo.entry import Preprocessing
 

@@ -15,7 +15,7 @@ from torch import nn
 
 # Runs in a process of its own, so that the peak memory is the driver's alone.
 DRIVER = """
-import json, re, sys, time, trojscan.pipeline as pipeline
+import json, re, sys, time, trojscan.jobs.scan as pipeline
 options, spans = json.loads(sys.argv[1]), {}
 def timed(name):
     work = getattr(pipeline, name)

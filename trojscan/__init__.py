@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from trojscan.base.errors import TrojscanError
 
 if TYPE_CHECKING:
-    from trojscan.live import scan_model
-    from trojscan.pipeline import scan
-    from trojscan.stored_runs import evaluate, fit
+    from trojscan.jobs.live import scan_model
+    from trojscan.jobs.scan import scan
+    from trojscan.jobs.stored_runs import evaluate, fit
     from trojscan.triggers.trigger import load_trigger
 
 __version__ = "0.1.0"
@@ -16,11 +16,11 @@ __all__ = ["TrojscanError", "evaluate", "fit", "load_trigger", "scan", "scan_mod
 
 # Imported on first use: torch and pandas take seconds, and `trojscan --help` needs neither.
 _HOMES = {
-    "scan": "pipeline",
-    "scan_model": "live",
-    "load_trigger": "inversion.triggers",
-    "fit": "stored_runs",
-    "evaluate": "stored_runs",
+    "scan": "jobs.scan",
+    "scan_model": "jobs.live",
+    "load_trigger": "triggers.trigger",
+    "fit": "jobs.stored_runs",
+    "evaluate": "jobs.stored_runs",
 }
 
 

@@ -81,7 +81,7 @@ def scan(
 ) -> None:
     """Measure every model of a zoo, judge it and write the report."""
     options = {name: value for name, value in locals().items() if name not in ("option", "trust_module")}
-    from trojscan import pipeline
+    from trojscan.jobs import scan as pipeline
 
     method_options = dict(setting.partition("=")[::2] for setting in option or ())
     _finish(pipeline.scan(**options, method_options=method_options, trust_modules=trust_module or ()), out)
@@ -103,7 +103,7 @@ def explain(
 ) -> None:
     """Write the report for one model, with a look inside it."""
     options = {name: value for name, value in locals().items() if name != "trust_module"}
-    from trojscan import explaining
+    from trojscan.jobs import explain as explaining
 
     _finish(explaining.explain(**options, trust_modules=trust_module or ()), out)
 
@@ -114,7 +114,7 @@ def fit(
     out: Annotated[str, Option(metavar="FILE", help="The detector to write.")],
 ) -> None:
     """Fit a detector on labelled runs."""
-    from trojscan import stored_runs
+    from trojscan.jobs import stored_runs
 
     print(f"Fitted on {len(stored_runs.fit(runs, out).labelled)} labelled models.")
 
@@ -128,7 +128,7 @@ def evaluate(
     if_labelled: Annotated[bool, Option("--if-labelled", help="Succeed quietly where there are no labels.")] = False,
 ) -> None:
     """Print accuracy, AUC, cross-entropy and Brier score, for each method and fused."""
-    from trojscan import stored_runs
+    from trojscan.jobs import stored_runs
     from trojscan.report.summary import print_evaluation
 
     found = stored_runs.evaluate(run, by, detector)
@@ -145,8 +145,8 @@ def report(
     run: Run, detector: DetectorChoice = None, false_alarm_rate: Annotated[float | None, Option(help=_RATE_HELP)] = None
 ) -> None:
     """Write the verdicts and the report again from stored features."""
-    from trojscan import stored_runs
     from trojscan.base import storage
+    from trojscan.jobs import stored_runs
 
     stored_runs.report(run, detector, false_alarm_rate)
     print("Report:", printable(storage.redact(storage.join(storage.absolute(run), "report.html"))))
@@ -174,7 +174,7 @@ def acknowledge(
     run: Run, model_id: str, note: Annotated[str, Option(help="Why the finding is accepted.")] = ""
 ) -> None:
     """Stop a reviewed finding from failing the job, until the model's file changes."""
-    from trojscan import stored_runs
+    from trojscan.jobs import stored_runs
 
     stored_runs.acknowledge(run, model_id, note)
     print(f"Acknowledged {printable(model_id)}.")
@@ -221,7 +221,7 @@ def zoo(
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []})
 def trojai(context: typer.Context) -> None:
     """NIST's TrojAI container command line."""
-    from trojscan.trojai import run_container
+    from trojscan.jobs.trojai import run_container
 
     run_container(context.args)
 

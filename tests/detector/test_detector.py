@@ -116,7 +116,7 @@ def test_figures_agree_with_scikit_learn(probabilities):
 
 
 def test_the_driver_imports_neither_torch_nor_ray():
-    code = "import sys, trojscan.stored_runs, trojscan.topology; print({'torch', 'ray'} & set(sys.modules))"
+    code = "import sys, trojscan.jobs.stored_runs, trojscan.topology; print({'torch', 'ray'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 

@@ -11,8 +11,9 @@ import pandas as pd
 import pytest
 from fsspec.implementations.local import LocalFileSystem
 
-from trojscan import TrojscanError, stored_runs
+from trojscan import TrojscanError
 from trojscan.base import storage
+from trojscan.jobs import stored_runs
 from trojscan.run.scanner import Scanner
 from trojscan.run.status import RunClaim, read_status
 

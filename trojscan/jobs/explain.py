@@ -6,23 +6,23 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from trojscan import pipeline
 from trojscan.base import storage
 from trojscan.base.errors import TrojscanError
 from trojscan.base.hardware import local_device, single_threaded, usable_cores
 from trojscan.base.settings import Settings
 from trojscan.cluster.work import Place
+from trojscan.jobs import scan as pipeline
+from trojscan.jobs.options import Location, make_request
+from trojscan.jobs.stored_runs import rejudge
 from trojscan.methods import select
 from trojscan.methods.neurons import NeuronGraph, neuron_graphs
 from trojscan.methods.runner import brief_for, run_methods
 from trojscan.methods.subject import Subject
-from trojscan.options import Location, make_request
 from trojscan.report.findings import diagram_points
 from trojscan.report.pictures import data_url, heat_map
 from trojscan.run import sources
 from trojscan.run.description import RunDescription
 from trojscan.run.scanner import Scanner
-from trojscan.stored_runs import rejudge
 from trojscan.topology import death_edges, representative_cycles, shortcut_lengths
 from trojscan.topology.persistence import pair
 from trojscan.zoo.listing import list_zoo

@@ -9,8 +9,8 @@ from trojscan.base import storage
 from trojscan.detector.builtin import builtin_detector
 from trojscan.detector.model import Detector
 from trojscan.detector.reducer import BUILTIN, Judgement, judge
+from trojscan.jobs.options import Location, make_request
 from trojscan.methods import METHODS
-from trojscan.options import Location, make_request
 from trojscan.report.history import new_audit_name
 from trojscan.report.outputs import write_outputs
 from trojscan.run.audit import measure_zoo
@@ -24,7 +24,7 @@ _GIVEN_DETECTOR = "given_detector.json"
 def scan(zoo: Location, out: Location, **options: Any) -> pd.DataFrame:
     """Scan a manifest, a folder or one checkpoint into the run folder `out`, and return one verdict for each model.
 
-    The options are those of `trojscan scan`, with underscores; `trojscan.options.make_request` lists them.
+    The options are those of `trojscan scan`, with underscores; `trojscan.jobs.options.make_request` lists them.
     """
     request, run = make_request(**options), storage.absolute(out)
     settings = request.settings

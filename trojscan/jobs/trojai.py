@@ -48,7 +48,7 @@ def _metaparameters(flags: argparse.Namespace) -> dict[str, Any]:
 
 
 def _infer(flags: argparse.Namespace, run: str) -> float:
-    from trojscan import pipeline
+    from trojscan.jobs import scan as pipeline
     from trojscan.run.store import FeatureStore
     from trojscan.zoo.manifest import format_manifest
 
@@ -72,7 +72,8 @@ def _infer(flags: argparse.Namespace, run: str) -> float:
 
 
 def _configure(flags: argparse.Namespace, run: str) -> None:
-    from trojscan import pipeline, stored_runs
+    from trojscan.jobs import scan as pipeline
+    from trojscan.jobs import stored_runs
 
     pipeline.scan(flags.configure_models_dirpath, run, workers=0, detector="builtin", **_metaparameters(flags))
     stored_runs.fit([run], storage.join(flags.learned_parameters_dirpath, "detector.json"))

@@ -15,12 +15,12 @@ from trojscan.base.errors import TrojscanError, UnscannableError
 from trojscan.base.hardware import single_threaded
 from trojscan.cluster.work import Place
 from trojscan.detector.reducer import BUILTIN, judge, verdict_table
+from trojscan.jobs.options import Request, make_request
 from trojscan.loading.checkpoints import Loaded
 from trojscan.loading.input_shapes import settle_shape
 from trojscan.methods.runner import run_methods
 from trojscan.methods.subject import Evidence, Subject
 from trojscan.network.classifier import Classifier
-from trojscan.options import Request, make_request
 from trojscan.run import sources
 from trojscan.run.records import Measurement, Record
 from trojscan.run.scanner import make_subject, to_measurement

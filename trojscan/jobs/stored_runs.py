@@ -11,9 +11,9 @@ from trojscan.base.errors import TrojscanError
 from trojscan.base.settings import check_false_alarm_rate
 from trojscan.detector.model import Detector
 from trojscan.detector.reducer import BUILTIN, Judgement, evaluation, feature_table, judge
+from trojscan.jobs.options import Location, load_detector
+from trojscan.jobs.scan import keep_detector, publish
 from trojscan.methods import METHODS
-from trojscan.options import Location, load_detector
-from trojscan.pipeline import keep_detector, publish
 from trojscan.report import history
 from trojscan.run.description import RunDescription
 from trojscan.run.status import RunClaim
