@@ -1,4 +1,4 @@
-"""Writes tests/models/old_releases/ with whichever old torch, torchvision and timm are installed. Runs on Python 3.7.
+"""Writes tests/loading/old_releases/ with whichever old torch, torchvision and timm are installed. Runs on Python 3.7.
 
 Arguments: the folder, then any families in place of the default ones (`vit` needs timm 0.6.7).
 Each file holds a whole pickled module and its logits on a fixed input. Every weight is a view into one small random

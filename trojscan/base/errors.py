@@ -23,6 +23,7 @@ class Cause(StrEnum):
     ACCURACY = "accuracy"
     NUMERIC = "numeric"
     UNSUPPORTED = "unsupported"
+    OUT_OF_SCOPE = "out_of_scope"
     STORAGE = "storage"
     TIMEOUT = "timeout"
     CRASH = "crash"

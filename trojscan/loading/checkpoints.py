@@ -30,6 +30,7 @@ class Loaded:
     module: nn.Module
     preprocessing: Preprocessing = field(default_factory=Preprocessing)  # what the file itself states
     fixed_batch: int | None = None
+    description: str = ""  # what was built, and from which file or key
 
 
 def _format(content: bytes) -> str:
@@ -137,3 +138,14 @@ def load_checkpoint(
         raise UnscannableError(
             Cause.CORRUPT, f"The file is cut short, damaged or not a checkpoint ({describe(error)}); fetch it again."
         ) from error
+
+
+def load_networks(
+    files: Mapping[str, bytes],
+    architecture: str | None = None,
+    shape: Shape | None = None,
+    trust_code: bool = False,
+    trusted_modules: Sequence[str] = (),
+) -> list[Loaded]:
+    """Every network that a standard loader could take from an entry, the likeliest to be deployed first."""
+    return [load_checkpoint(files, architecture, shape, trust_code, trusted_modules)]

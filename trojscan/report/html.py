@@ -33,6 +33,7 @@ _CAUSES = {
     ),
     Cause.NUMERIC: ("NaN or infinite values", "The weights are damaged; get a sound copy."),
     Cause.UNSUPPORTED: ("Models that cannot be analysed", "Review their code by hand."),
+    Cause.OUT_OF_SCOPE: ("Not image classifiers", "They are sound files of a task that trojscan does not cover."),
     Cause.STORAGE: ("Storage errors", "Check access, then scan again; only these are retried."),
     Cause.TIMEOUT: ("Out of time", "Raise --timeout or lower --effort, then scan again."),
     Cause.CRASH: ("Crashed", "Scan again with fewer workers or more memory."),

@@ -10,16 +10,14 @@ from trojscan.base.errors import Cause, UnscannableError, describe
 from trojscan.base.hardware import keep_freed_memory, single_threaded
 from trojscan.base.settings import Settings
 from trojscan.cluster.work import Place
-from trojscan.loading.checkpoints import Loaded, load_checkpoint
-from trojscan.loading.input_shapes import settle_shape
+from trojscan.loading.checkpoints import load_checkpoint
 from trojscan.methods.runner import run_methods
 from trojscan.methods.subject import Evidence, Subject
-from trojscan.network.classifier import Classifier
 from trojscan.run import sources
+from trojscan.run.preparing import prepare
 from trojscan.run.records import Fetched, Measurement, Task
 from trojscan.run.store import pack_arrays
-from trojscan.zoo.entry import ModelEntry, Preprocessing
-from trojscan.zoo.examples import natural_shape, read_examples
+from trojscan.zoo.entry import ModelEntry
 
 _LARGE_FILE_BYTES = 16 << 20
 
@@ -40,17 +38,6 @@ def to_measurement(subject: Subject, evidence: Mapping[str, Evidence]) -> Measur
         },
         details={"model": subject.describe()} | {method: found.details() for method, found in evidence.items()},
     )
-
-
-def make_subject(
-    loaded: Loaded, stated: Preprocessing, images: Mapping[str, bytes] | None, settings: Settings, place: Place
-) -> Subject:
-    steps = stated.over(loaded.preprocessing)
-    shape = settle_shape(loaded, steps.input_shape, natural_shape(images, steps) if images else None)
-    classifier = Classifier(
-        loaded.module.to(place.device), shape, steps, place.device, place.threads, loaded.fixed_batch
-    )
-    return Subject(classifier, read_examples(images, shape, steps) if images else None, settings)
 
 
 class Scanner:
@@ -111,6 +98,7 @@ class Scanner:
         loaded = load_checkpoint(
             model, entry.architecture, steps.input_shape, settings.trust_code, settings.trusted_modules
         )
-        subject = make_subject(loaded, steps, images, settings, self._place)
+        prepared = prepare(loaded, steps, images, self._place)
+        subject = Subject(prepared.classifier, prepared.examples, settings)
         subject.classifier.deadline = deadline
         return subject
