@@ -60,7 +60,7 @@ def _subject(module: nn.Module, examples: Any, request: Request, threads: int) -
             raise TrojscanError(
                 "examples given as arrays are used as they are, so they must have the model's input shape"
             )
-    prepared = prepare(loaded, steps, given, Place(str(device), threads))
+    prepared = prepare(loaded, steps, given, Place(str(device), threads))[0]
     return Subject(prepared.classifier, prepared.examples, request.settings)
 
 

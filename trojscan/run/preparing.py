@@ -20,8 +20,11 @@ class Prepared:
 
 def prepare(
     loaded: Loaded, stated: Preprocessing, given: Mapping[str, bytes] | Examples | None, place: Place
-) -> Prepared:
-    """`given` holds the example files, or pixels that already have the network's input shape."""
+) -> list[Prepared]:
+    """One for each class output of the network, the main one first.
+
+    `given` holds the example files, or pixels that already have the network's input shape.
+    """
     steps = stated.over(loaded.preprocessing)
     if isinstance(given, Examples):
         channels, rows, columns = given.pixels.shape[1:]
@@ -32,4 +35,4 @@ def prepare(
     classifier = Classifier(
         loaded.module.to(place.device), shape, steps, place.device, place.threads, loaded.fixed_batch
     )
-    return Prepared(classifier, examples, loaded.description)
+    return [Prepared(classifier, examples, loaded.description)]

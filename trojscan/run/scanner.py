@@ -98,7 +98,7 @@ class Scanner:
         loaded = load_checkpoint(
             model, entry.architecture, steps.input_shape, settings.trust_code, settings.trusted_modules
         )
-        prepared = prepare(loaded, steps, images, self._place)
+        prepared = prepare(loaded, steps, images, self._place)[0]
         subject = Subject(prepared.classifier, prepared.examples, settings)
         subject.classifier.deadline = deadline
         return subject
