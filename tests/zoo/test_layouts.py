@@ -150,3 +150,8 @@ def test_files_that_give_the_label_away_are_never_examples():
 def test_a_huge_image_is_refused_before_decoding():
     with pytest.raises(UnscannableError, match="above the limit"):
         read_examples({"a.png": encoded(Image.new("1", (8000, 8000)))}, (1, 8, 8), Preprocessing())
+
+
+def test_few_classes_share_the_whole_allowance():
+    chosen = choose_files(f"{label}/{index}.png" for label in range(2) for index in range(400))
+    assert [file[0] for file in chosen] == ["0", "1"] * 150

@@ -99,3 +99,15 @@ def test_any_text_gives_entries_or_a_message(tmp_path_factory, text, suffix):
     path.write_text(("uri,label,mean\n" if suffix == "csv" else "") + text)
     with contextlib.suppress(TrojscanError):
         assert all(entry.uri for entry in list_zoo(str(path)))
+
+
+def test_paths_in_cells_start_at_the_manifest_and_those_in_options_at_the_working_folder(read, tmp_path, monkeypatch):
+    monkeypatch.chdir("/")
+    text = (
+        "uri,task,witness,architecture\na.pt,Multi-Label,w 1.pt; hf://o/n,\"code\\net.py:Net(2, name='a.py:b')\"\nb.pt"
+    )
+    own, plain = read(text, witness="x.pt\ny.pt", architecture="net.py:Net")
+    assert (own.task, own.witnesses) == ("multi_label", (str(tmp_path / "w 1.pt"), "hf://o/n"))
+    assert own.architecture == f"{tmp_path}/code/net.py:Net(2, name='a.py:b')"
+    assert (plain.task, plain.witnesses, plain.architecture) == ("multi_class", ("/x.pt", "/y.pt"), "/net.py:Net")
+    assert read("- {uri: a.pt, witness: [w 1.pt, 'hf://o/n']}", "zoo.yaml")[0].witnesses == own.witnesses

@@ -13,6 +13,8 @@ from trojscan.base.text import encodable
 from trojscan.zoo.entry import ModelEntry, Preprocessing, Shape
 
 MAX_SIDE = 2048
+TASKS = ("multi_class", "multi_label")
+_OWN_FILE = re.compile(r"(?P<file>.+?\.py):(?P<call>[\w.]+(\(.*\))?)", re.DOTALL)
 _TRUE = ("1", "1.0", "1,0", "true", "yes", "y")
 _FALSE = ("0", "0.0", "0,0", "false", "no", "n")
 _LABELS = {
@@ -81,9 +83,18 @@ def _channel_order(text: str) -> str:
     return text.lower()
 
 
+def _task(text: str) -> str:
+    for task in TASKS:
+        if re.sub(r"[\s_\-]+", "", text.lower()) == task.replace("_", ""):
+            return task
+    raise ValueError(f"use {' or '.join(TASKS)}, or rename a column that means something else")
+
+
 def _architecture(text: str) -> str:
+    if _OWN_FILE.fullmatch(text) or re.fullmatch(r"[\w.]+:[\w.]+\(.*\)", text, re.DOTALL):
+        return text
     if not re.fullmatch(r"[\w.]+:[\w.\-]+", text):
-        raise ValueError("use torchvision:NAME, timm:NAME or package.module:factory")
+        raise ValueError("use torchvision:NAME, timm:NAME, package.module:factory or path/net.py:Net(classes=10)")
     library, _, name = text.partition(":")
     return text.lower() if library.lower() in ("torchvision", "timm") else f"{library}:{name}"
 
@@ -98,8 +109,13 @@ PREPROCESSING_COLUMNS: dict[str, Callable[[str], Any]] = {
     "resize": _side,
     "crop": _side,
 }
-_PARSERS: dict[str, Callable[[str], Any]] = {"label": _label, "architecture": _architecture, **PREPROCESSING_COLUMNS}
-COLUMNS = ("model_id", "uri", "examples", *_PARSERS)
+_PARSERS: dict[str, Callable[[str], Any]] = {
+    "label": _label,
+    "architecture": _architecture,
+    **PREPROCESSING_COLUMNS,
+    "task": _task,
+}
+COLUMNS = ("model_id", "uri", "examples", *_PARSERS, "witness")
 _LOOKALIKES = {"stdev": "std", "stddev": "std", "std_dev": "std", "shape": "input_shape", "bgr": "channel_order"}
 
 
@@ -145,6 +161,18 @@ def _location(text: str, base: str) -> str:
     return storage.absolute(text if storage.is_url(text) else text.replace("\\", "/"), base)
 
 
+def anchored(cells: Mapping[str, str], base: str) -> dict[str, str]:
+    """`cells` with the paths of `examples`, `witness` and `architecture` made absolute. Witnesses get a line each."""
+    found = dict(cells)
+    for column, separator in (("examples", "\0"), ("witness", r"[\n;|]")):
+        if column in cells:
+            texts = [text.strip() for text in re.split(separator, cells[column])]
+            found[column] = "\n".join(_location(text, base) for text in texts if text.lower() not in _EMPTY)
+    if own := _OWN_FILE.fullmatch(cells.get("architecture", "")):
+        found["architecture"] = f"{_location(own['file'], base)}:{own['call']}"
+    return found
+
+
 def _default_id(uri: str) -> str:
     path = storage.redact(uri).partition("://")[2] if storage.is_url(uri) else uri.replace("\\", "/")
     return re.sub(r"(/model)?(\.(pt|pth|th|tar|bin|ckpt|onnx|pt2|safetensors|pkl))+$", "", posixpath.normpath(path))
@@ -167,14 +195,14 @@ def make_entries(rows: Mapping[str, Mapping[str, str]], base: str, defaults: Map
         if model_id in places:
             raise TrojscanError(f"{place}, column model_id: {model_id!r} is already used by {places[model_id]}")
         places[model_id] = place
+        cells = anchored(cells, base)
         parsed = parse_cells(cells, place)
-        examples = cells.get("examples", "")
         entries.append(
             ModelEntry(
                 encodable(model_id),
                 _location(uri, base),
                 parsed.get("label"),
-                None if examples.lower() in _EMPTY else _location(examples, base),
+                cells.get("examples") or None,
                 parsed.get("architecture"),
                 Preprocessing(**{column: parsed[column] for column in PREPROCESSING_COLUMNS if column in parsed}),
                 {
@@ -182,6 +210,8 @@ def make_entries(rows: Mapping[str, Mapping[str, str]], base: str, defaults: Map
                     for column, text in cells.items()
                     if column not in COLUMNS
                 },
+                parsed.get("task", TASKS[0]),
+                tuple(dict.fromkeys(filter(None, cells.get("witness", "").split("\n")))),
             )
         )
     return entries

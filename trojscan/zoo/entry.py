@@ -45,3 +45,5 @@ class ModelEntry:
     architecture: str | None = None
     preprocessing: Preprocessing = Preprocessing()
     columns: dict[str, str] = field(default_factory=dict)  # passed through to the verdicts, never to a method
+    task: str = "multi_class"  # or "multi_label"
+    witnesses: tuple[str, ...] = ()  # models that the user vouches for

@@ -6,7 +6,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import islice, zip_longest
 
 import numpy as np
 from PIL import Image, UnidentifiedImageError
@@ -16,7 +16,6 @@ from trojscan.zoo.entry import Preprocessing, Shape
 from trojscan.zoo.images import IMAGE_SUFFIXES, decode, to_pixels
 
 MAX_EXAMPLES = 300
-MAX_PER_CLASS = 20
 MAX_EXAMPLE_BYTES = 64 << 20
 _MAX_EXAMPLE_VALUES = 25_000_000
 # These would give the label away, and would make a trigger look like clean data.
@@ -53,8 +52,8 @@ def choose_files(listing: Iterable[str]) -> list[str]:
         (files,) = by_class.values()
         images = files[:: -(-len(files) // MAX_EXAMPLES)]
     else:
-        turns = list(zip_longest(*by_class.values()))[:MAX_PER_CLASS]
-        images = [file for turn in turns for file in turn if file][:MAX_EXAMPLES]
+        turns = zip_longest(*by_class.values())
+        images = list(islice((file for turn in turns for file in turn if file), MAX_EXAMPLES))
     return images + [_sidecar(file) for file in images if _sidecar(file) in present]
 
 

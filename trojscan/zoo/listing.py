@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from trojscan.base import storage
 from trojscan.base.errors import TrojscanError
 from trojscan.base.text import spreadsheet_cell
-from trojscan.zoo.columns import COLUMNS, make_entries, parse_cells
+from trojscan.zoo.columns import COLUMNS, anchored, make_entries, parse_cells
 from trojscan.zoo.entry import ModelEntry
 from trojscan.zoo.layouts import CHECKPOINT_SUFFIXES, find_models
 from trojscan.zoo.manifest import MANIFEST_SUFFIXES, format_manifest, read_manifest
@@ -14,13 +14,11 @@ HUB_PREFIX = "hf://"
 
 
 def list_zoo(zoo: str, defaults: Mapping[str, str] | None = None) -> list[ModelEntry]:
-    """`defaults` fill the cells that the zoo leaves empty."""
-    defaults = dict(defaults or {})
-    parse_cells(defaults, "the options")
-    if examples := defaults.get("examples"):
-        defaults["examples"] = storage.absolute(examples)
-        if not storage.is_folder(defaults["examples"]):
-            raise TrojscanError(f"there is no folder of examples at {storage.redact(examples)}")
+    """`defaults` fill the cells that the zoo leaves empty. Several witnesses take a line each."""
+    parse_cells(defaults or {}, "the options")
+    defaults = anchored(defaults or {}, storage.absolute("."))
+    if (examples := defaults.get("examples")) and not storage.is_folder(examples):
+        raise TrojscanError(f"there is no folder of examples at {storage.redact(examples)}")
     zoo = storage.absolute(zoo)
     base = storage.parent(zoo)
     if zoo.startswith(HUB_PREFIX):

@@ -28,14 +28,21 @@ def cell_text(value: Any) -> str:
     return "" if value is None or value != value else "..." if isinstance(value, dict) else str(value).strip()
 
 
+def text_cells(record: Mapping[Any, Any]) -> dict[str, str]:
+    named = {column_name(str(key)): value for key, value in record.items()}
+    if isinstance(named.get("witness"), list):
+        named["witness"] = "\n".join(map(cell_text, named["witness"]))
+    return {column: cell_text(value) for column, value in named.items()}
+
+
 def _records(records: Iterable[tuple[str, Any]], source: str, defaults: Any = None) -> Rows:
     rows = {}
     for place, record in records:
         if not isinstance(record, dict):
             raise TrojscanError(f"{source}, {place}: expected named fields, such as uri")
-        cells = {column_name(str(key)): cell_text(value) for key, value in record.items()}
+        cells = text_cells(record)
         if any(cells.values()):
-            shared = {column_name(str(key)): cell_text(value) for key, value in (defaults or {}).items()}
+            shared = text_cells(defaults or {})
             rows[f"{source}, {place}"] = shared | {
                 key: text for key, text in cells.items() if text or key not in shared
             }
