@@ -3,7 +3,6 @@
 import io
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import safetensors.torch
@@ -13,9 +12,12 @@ from torch import nn
 from trojscan.base.errors import Cause, UnscannableError, describe
 from trojscan.loading import architectures, contents, hub
 from trojscan.loading.contents import Weights
+from trojscan.loading.loaded import Loaded
 from trojscan.loading.onnx_module import OnnxModule
 from trojscan.loading.torch_files import TorchFile, is_layer, open_archive
 from trojscan.zoo.entry import Preprocessing, Shape
+
+__all__ = ["Loaded", "load_checkpoint", "load_networks", "read_weights"]
 
 _NOT_CHECKPOINTS = {
     b"version https://git-lfs": "a Git LFS pointer; run `git lfs pull`",
@@ -23,14 +25,6 @@ _NOT_CHECKPOINTS = {
     b"\x1f\x8b": "compressed with gzip; unpack it",
     b"<": "a web page or XML, as a failed download leaves",
 }
-
-
-@dataclass(frozen=True)
-class Loaded:
-    module: nn.Module
-    preprocessing: Preprocessing = field(default_factory=Preprocessing)  # what the file itself states
-    fixed_batch: int | None = None
-    description: str = ""  # what was built, and from which file or key
 
 
 def _format(content: bytes) -> str:
