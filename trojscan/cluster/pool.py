@@ -1,7 +1,8 @@
 """A supervised pool of long-lived Ray actors.
 
-Each actor holds a shard of at most two tasks: one being performed and the next being fetched. A task that hangs or
-kills its actor is tried once more, alone on a fresh actor, and then reported as failed. Its shard-mate is not blamed.
+Each actor holds a shard of at most two tasks: one being performed and the next being fetched. A task that hangs, kills
+its actor or breaks its device is tried once more, alone on a fresh actor, and then reported as failed. Its shard-mate
+is not blamed.
 """
 
 import itertools
@@ -9,14 +10,17 @@ import logging
 import os
 import time
 from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 from trojscan.base.errors import Cause, TrojscanError, describe
 from trojscan.base.settings import Execution
 from trojscan.cluster.capacity import Capacity, node_types, plan_capacity
 from trojscan.cluster.ray_session import ray_session
-from trojscan.cluster.work import Job, Place, WorkerFactory, run_in_process
+from trojscan.cluster.work import Job, Place, WorkerFactory, WorkerLost, run_in_process
 
 log = logging.getLogger(__name__)
 ATTEMPTS = 2
@@ -180,13 +184,17 @@ class _Supervisor:
             if self._failed_starts >= _FAILED_STARTS + self._capacity.workers:
                 raise TrojscanError(f"workers cannot start ({problem}); is this trojscan installed on every node?")
             return
-        ticket = actor.upcoming if raised and method == "fetch" else actor.performing or actor.upcoming
+        # A dead process or a broken device fails both calls, whichever caused it.
+        fetch_alone = raised and method == "fetch" and not isinstance(raised, WorkerLost)
+        ticket = actor.upcoming if fetch_alone else actor.performing or actor.upcoming
         node_lost = not raised and not any(node["NodeID"] == actor.node and node["Alive"] for node in self._ray.nodes())
         if ticket and node_lost and ticket.node_losses < _NODE_LOSSES:
             ticket.node_losses += 1
             ticket = None
         if isinstance(error, self._ray.exceptions.OutOfMemoryError):
             reason = "Its worker ran out of memory; use fewer workers or larger nodes."
+        elif isinstance(raised, WorkerLost):
+            reason = raised.reason
         else:
             reason = (
                 f"Its worker failed ({problem})." if raised else "Its worker process died, perhaps for lack of memory."
@@ -204,23 +212,43 @@ class _Supervisor:
                 self._retries.append(ticket)
 
 
+def _run_on_ray(
+    ray: Any, environment: dict[str, str], job: Job, make_worker: WorkerFactory, execution: Execution
+) -> None:
+    capacity = plan_capacity(
+        node_types(ray), execution.gpu_share, min(len(job.tasks), execution.workers or len(job.tasks))
+    )
+    # On a private Ray, cores that have no task of their own help with the others'.
+    spare = not execution.address and not execution.workers
+    threads = max(1, int(ray.cluster_resources().get("CPU", 1)) // capacity.workers) if spare else 1
+    log.info(
+        "up to %d worker(s), each with %s",
+        capacity.workers,
+        f"{capacity.gpu_share:g} GPU" if capacity.gpu_share else "a CPU",
+    )
+    _Supervisor(ray, job, capacity, (make_worker, threads, environment), execution.timeout).run()
+
+
+@contextmanager
+def workers(execution: Execution) -> Iterator[Callable[[Job, WorkerFactory], None]]:
+    """Yields `run(job, make_worker)`, which returns when every task is done or has failed.
+
+    The jobs share one Ray session. Ray is not even imported until one of them has work for it.
+    """
+    with ExitStack() as stack:
+        session = cache(lambda: stack.enter_context(ray_session(execution.address, execution.workers)))
+
+        def run(job: Job, make_worker: WorkerFactory) -> None:
+            if not job.tasks:
+                return
+            if execution.workers == 0:
+                run_in_process(job, make_worker)
+            else:
+                _run_on_ray(*session(), job, make_worker, execution)
+
+        yield run
+
+
 def run_job(job: Job, make_worker: WorkerFactory, execution: Execution) -> None:
-    """Returns when every task is done or has failed. Ray is not even imported unless there is work for it."""
-    if not job.tasks:
-        return
-    if execution.workers == 0:
-        run_in_process(job, make_worker)
-        return
-    with ray_session(execution.address, execution.workers) as (ray, environment):
-        capacity = plan_capacity(
-            node_types(ray), execution.gpu_share, min(len(job.tasks), execution.workers or len(job.tasks))
-        )
-        # On a private Ray, cores that have no task of their own help with the others'.
-        spare = not execution.address and not execution.workers
-        threads = max(1, int(ray.cluster_resources().get("CPU", 1)) // capacity.workers) if spare else 1
-        log.info(
-            "up to %d worker(s), each with %s",
-            capacity.workers,
-            f"{capacity.gpu_share:g} GPU" if capacity.gpu_share else "a CPU",
-        )
-        _Supervisor(ray, job, capacity, (make_worker, threads, environment), execution.timeout).run()
+    with workers(execution) as run:
+        run(job, make_worker)
