@@ -7,16 +7,20 @@ import socket
 import threading
 import time
 import uuid
+from numbers import Real
 from pathlib import Path
 from typing import Any, Self
 
 from trojscan.base import storage
 from trojscan.base.errors import TrojscanError
+from trojscan.base.secrets import redact
 from trojscan.base.settings import FORMAT_VERSION
 
 log = logging.getLogger(__name__)
 HEARTBEAT_SECONDS = 2.0
 SILENCE_SECONDS = 20.0  # after which a scan counts as dead
+_FIRST_KEY = b'"format_version"'  # of status.json and of run.json
+_FIELDS = {"state": str, "machine": str, "pid": int, "started": Real, "updated": Real, "progress": dict}
 
 
 def _machine() -> str:
@@ -32,17 +36,39 @@ def _process_is_gone(pid: int) -> bool:
         return os.path.exists("/proc/self")
 
 
+def _is_run_folder(run: str) -> bool:
+    try:
+        return storage.read_bytes(storage.join(run, "run.json"), 64).lstrip(b"{ \n").startswith(_FIRST_KEY)
+    except FileNotFoundError:
+        return False
+
+
+def _parsed(content: bytes) -> dict[str, Any] | None:
+    try:
+        status = json.loads(content)
+    except (ValueError, RecursionError):
+        return None
+    whole = isinstance(status, dict) and all(isinstance(status.get(key), kind) for key, kind in _FIELDS.items())
+    return status if whole else None
+
+
 def read_status(run: str) -> dict[str, Any] | None:
     """`state` is running, finished, failed or, where the scan was killed, stopped."""
     try:
-        status: dict[str, Any] = json.loads(storage.read_bytes(storage.join(run, "status.json")))
-        gone = status["machine"] == _machine() and _process_is_gone(status["pid"])
-    except (FileNotFoundError, NotADirectoryError):
+        content = storage.read_bytes(storage.join(run, "status.json"))
+    except FileNotFoundError:
         return None
-    except (ValueError, KeyError, TypeError):
-        raise TrojscanError(
-            f"status.json in {storage.redact(run)} was not written by trojscan; choose another run folder"
-        ) from None
+    if not (status := _parsed(content)):
+        # A power cut leaves a file short, or filled up with zeros.
+        start, ours = content.rstrip(b"\0\n "), b"{" + _FIRST_KEY
+        if not (
+            ours.startswith(start)
+            or (start.startswith(ours) and start.count(b"{") > start.count(b"}"))
+            or _is_run_folder(run)
+        ):
+            raise TrojscanError(f"status.json in {redact(run)} was not written by trojscan; choose another run folder")
+        return {"state": "stopped", "started": time.time(), "updated": time.time(), "progress": {}}
+    gone = status["machine"] == _machine() and _process_is_gone(status["pid"])
     # Far longer than a heartbeat, since two machines' clocks may differ.
     if status["state"] == "running" and (gone or time.time() - status["updated"] > 30 * SILENCE_SECONDS):
         status["state"] = "stopped"
@@ -85,9 +111,7 @@ class RunClaim:
             raise self._busy()
 
     def _busy(self) -> TrojscanError:
-        return TrojscanError(
-            f"another scan is writing to {storage.redact(self._run)}; wait for it, or choose another --out"
-        )
+        return TrojscanError(f"another scan is writing to {redact(self._run)}; wait for it, or choose another --out")
 
     def _overwritten(self) -> bool:
         self._lost = (read_status(self._run) or {}).get("owner", self._owner) != self._owner
@@ -108,7 +132,7 @@ class RunClaim:
         try:
             if not self._overwritten():
                 self._write(state)
-        except (TrojscanError, OSError) as error:  # a missed beat must not end the scan
+        except TrojscanError as error:  # a missed beat must not end the scan
             log.debug("status not written: %s", error)
 
     def _beat(self) -> None:
