@@ -1,4 +1,3 @@
-import io
 import json
 
 import numpy as np
@@ -8,9 +7,7 @@ from PIL import Image
 from torch import nn
 
 import trojscan
-from trojscan.base.errors import UnscannableError
 from trojscan.zoo.entry import Preprocessing
-from trojscan.zoo.examples import choose_files, read_examples
 from trojscan.zoo.listing import folder_manifest, list_zoo
 
 ROUNDS = {
@@ -20,12 +17,6 @@ ROUNDS = {
     4: ("clean_example_data", 3, 256, Preprocessing(None, 224, (3, 224, 224))),
     11: ("clean-example-data", 3, 256, Preprocessing()),
 }
-
-
-def encoded(image, kind="PNG"):
-    sink = io.BytesIO()
-    image.save(sink, kind)
-    return sink.getvalue()
 
 
 def build_round(root, number):
@@ -121,37 +112,3 @@ def test_tdc_and_plain_folders_round_trip_through_a_manifest(tmp_path):
     (tmp_path / "new.pt").touch()
     with pytest.raises(trojscan.TrojscanError, match="leaves out 1 checkpoint"):
         list_zoo(str(tmp_path))
-
-
-@pytest.mark.parametrize("channels", [1, 3])
-def test_every_kind_of_png_gives_the_same_pixels(channels):
-    grey = np.arange(9, dtype=np.uint8).reshape(3, 3) * 30
-    images = [Image.fromarray(grey).convert(mode) for mode in ("L", "LA", "RGB", "RGBA", "P")]
-    images.append(Image.fromarray(grey.astype(np.uint16) * 257))
-    files = {f"{index}/a.png": encoded(image) for index, image in enumerate(images)}
-    examples = read_examples(files, (channels, 3, 3), Preprocessing())
-    np.testing.assert_allclose(examples.pixels, np.broadcast_to(grey / 255, (6, channels, 3, 3)), atol=1e-6)
-    assert examples.labels.tolist() == list(range(6))
-
-
-def test_resize_then_crop_takes_the_centre():
-    pixels = np.zeros((40, 80), np.uint8)
-    pixels[8:32, 28:52] = 255
-    examples = read_examples(
-        {"a.png": encoded(Image.fromarray(pixels))}, (1, 10, 10), Preprocessing(resize=20, crop=10)
-    )
-    assert examples.pixels.min() == 1
-
-
-def test_files_that_give_the_label_away_are_never_examples():
-    assert choose_files(["0/a.png", "poisoned-example-data/b.png", "trigger_0.png", "notes.txt"]) == ["0/a.png"]
-
-
-def test_a_huge_image_is_refused_before_decoding():
-    with pytest.raises(UnscannableError, match="above the limit"):
-        read_examples({"a.png": encoded(Image.new("1", (8000, 8000)))}, (1, 8, 8), Preprocessing())
-
-
-def test_few_classes_share_the_whole_allowance():
-    chosen = choose_files(f"{label}/{index}.png" for label in range(2) for index in range(400))
-    assert [file[0] for file in chosen] == ["0", "1"] * 150

@@ -10,7 +10,7 @@ from typing import Any
 from trojscan.base import storage
 from trojscan.base.errors import TrojscanError
 from trojscan.base.text import encodable
-from trojscan.zoo.entry import ModelEntry, Preprocessing, Shape
+from trojscan.zoo.entry import ModelEntry, Preprocessing, Shape, Size
 
 MAX_SIDE = 2048
 TASKS = ("multi_class", "multi_label")
@@ -22,7 +22,9 @@ _LABELS = {
     **dict.fromkeys((*_FALSE, "clean", "benign"), 0),
     **dict.fromkeys(("unknown", "?", "-"), None),
 }
-_EMPTY = ("", "na", "n/a", "#n/a", "nan", "none", "null")
+_EMPTY = ("", "na", "n/a", "#n/a", "nan", "none", "null", "~")
+_BRACKETS = "()[], "  # with the comma of a tuple of one
+_FILTERS = ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming")
 
 
 def _label(text: str) -> int | None:
@@ -43,15 +45,32 @@ def _side(text: str) -> int:
     return side
 
 
+def _dimensions(text: str) -> list[str]:
+    return re.split(r"[\s,;xX*\u00d7]+", text.strip(_BRACKETS))
+
+
+def _size(text: str) -> Size:
+    parts = _dimensions(re.sub(r",0+$", "", text))
+    if len(parts) > 2:
+        raise ValueError("use one side, like 224, or height x width, like 224x160")
+    return _side(parts[0]) if len(parts) == 1 else (_side(parts[0]), _side(parts[1]))
+
+
+def _resample(text: str) -> str:
+    if text.lower() not in _FILTERS:
+        raise ValueError(f"use one of {', '.join(_FILTERS)}")
+    return text.lower()
+
+
 def _shape(text: str) -> Shape:
-    parts = re.split(r"[\s,;xX*\u00d7]+", text.strip("()[] "))
+    parts = _dimensions(text)
     if len(parts) != 3 or parts[0] not in ("1", "3"):
         raise ValueError("use channels x height x width with 1 or 3 channels, like 3x32x32")
     return int(parts[0]), _side(parts[1]), _side(parts[2])
 
 
 def _numbers(text: str) -> tuple[float, ...]:
-    text = text.strip("()[] ")
+    text = text.removeprefix("(").removeprefix("[").strip().rstrip(_BRACKETS)
     # Two values never occur, so a lone comma between digits is a decimal one.
     if all(re.fullmatch(r"-?\d+(,\d+)?", word) for word in re.split(r"[\s;]+", text)):
         text = text.replace(",", ".")
@@ -91,12 +110,11 @@ def _task(text: str) -> str:
 
 
 def _architecture(text: str) -> str:
-    if _OWN_FILE.fullmatch(text) or re.fullmatch(r"[\w.]+:[\w.]+\(.*\)", text, re.DOTALL):
+    if _OWN_FILE.fullmatch(text):
         return text
-    if not re.fullmatch(r"[\w.]+:[\w.\-]+", text):
+    if not (match := re.fullmatch(r"(([\w.]+):[\w.\-]+)(\(.*\))?", text, re.DOTALL)):
         raise ValueError("use torchvision:NAME, timm:NAME, package.module:factory or path/net.py:Net(classes=10)")
-    library, _, name = text.partition(":")
-    return text.lower() if library.lower() in ("torchvision", "timm") else f"{library}:{name}"
+    return (match[1].lower() if match[2].lower() in ("torchvision", "timm") else match[1]) + (match[3] or "")
 
 
 PREPROCESSING_COLUMNS: dict[str, Callable[[str], Any]] = {
@@ -106,8 +124,9 @@ PREPROCESSING_COLUMNS: dict[str, Callable[[str], Any]] = {
     "pixel_range": _pixel_range,
     "channel_order": _channel_order,
     "min_max": _flag,
-    "resize": _side,
-    "crop": _side,
+    "resize": _size,
+    "crop": _size,
+    "resample": _resample,
 }
 _PARSERS: dict[str, Callable[[str], Any]] = {
     "label": _label,

@@ -4,20 +4,22 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
 Shape = tuple[int, int, int]
+Size = int | tuple[int, int]  # a side, or rows and columns
 
 
 @dataclass(frozen=True, slots=True)
 class Preprocessing:
     """How RGB pixels in [0, 1] become the network's input, in the order of the fields. None means not stated."""
 
-    resize: int | None = None
-    crop: int | None = None
+    resize: Size | None = None
+    crop: Size | None = None
     input_shape: Shape | None = None
     min_max: bool | None = None
     channel_order: str | None = None
     pixel_range: float | None = None
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
+    resample: str | None = None  # Pillow's filter for `resize` and `input_shape`, in lower case; None is bilinear
 
     def stated(self) -> dict[str, Any]:
         return {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) is not None}
