@@ -1,82 +1,59 @@
 """An ONNX file as a torch module, so that it has gradients."""
 
-import math
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Mapping
+from typing import Self
 
-import torch
 from torch import Tensor, nn
 
 from trojscan.base.errors import Cause, UnscannableError
-from trojscan.loading import limits
-from trojscan.loading.allowed import import_trusted
-from trojscan.loading.onnx_operators import OPERATORS
-from trojscan.zoo.entry import Shape
+from trojscan.loading.graph_inputs import InputLayout
+from trojscan.loading.onnx_graph import Graph
+from trojscan.loading.onnx_outputs import class_outputs
+from trojscan.loading.onnx_program import Program
+from trojscan.loading.onnx_values import FLOATS, INT8, INT32, INT64, UINT8, Levels
 
 
 class OnnxModule(nn.Module):
-    """`external` is the content of the `.data` file beside the model, the only other file that it may refer to."""
+    """Returns every output that could be class scores. `external` holds the files that `external_files` names."""
 
-    def __init__(self, content: bytes, external: bytes = b"") -> None:
+    def __init__(self, content: bytes, external: Mapping[str, bytes] | None = None) -> None:
         super().__init__()
-        self._onnx = import_trusted("onnx")
-        self._external = external
-        self._room, self._tensor_bytes = limits.unpacked_room(len(content) + len(external)), 0
-        graph = self._onnx.load_model_from_string(content).graph
-        if unknown := sorted(
-            {n.op_type for n in graph.node if n.op_type not in OPERATORS or n.domain not in ("", "ai.onnx")}
-        ):
-            raise UnscannableError(
-                Cause.UNSUPPORTED, f"The ONNX operators {', '.join(unknown)[:200]} are not supported."
-            )
-        self._constants = {tensor.name: self._tensor(tensor) for tensor in graph.initializer}
-        self._steps = [
-            (node.op_type, list(node.input), list(node.output), self._attributes(node)) for node in graph.node
-        ]
-        self._outputs = [output.name for output in graph.output]
-        (source,) = (value for value in graph.input if value.name not in self._constants)
-        self._input = source.name
-        batch, *sizes = (dimension.dim_value for dimension in source.type.tensor_type.shape.dim)
-        self.fixed_batch: int | None = batch or None
-        self._flat = len(sizes) == 1
-        self._channels_last = len(sizes) == 3 and sizes[2] in (1, 3) and sizes[0] not in (1, 3)
-        sizes = sizes[2:] + sizes[:2] if self._channels_last else sizes
-        self.input_shape: Shape | None = (sizes[0], sizes[1], sizes[2]) if len(sizes) == 3 and all(sizes) else None
-
-    def _tensor(self, proto: Any) -> Tensor:
-        self._tensor_bytes += 4 * math.prod(proto.dims)
-        limits.check("bytes of tensors", self._tensor_bytes, self._room)
-        if proto.data_location == proto.EXTERNAL:
-            place = {entry.key: entry.value for entry in proto.external_data}
-            if not self._external:
-                raise UnscannableError(
-                    Cause.MISSING,
-                    f"The weights lie in {place.get('location', '')[:100]}; only MODEL.onnx.data beside it is read.",
-                )
-            start = int(place.get("offset", 0))
-            proto.raw_data = self._external[start : start + int(place.get("length", len(self._external)))]
-            proto.data_location = proto.DEFAULT
-        tensor = torch.tensor(self._onnx.numpy_helper.to_array(proto))
-        return tensor.float() if tensor.is_floating_point() else tensor
-
-    def _attributes(self, node: Any) -> dict[str, Any]:
-        attributes: dict[str, Any] = {"num_outputs": len(node.output)} if node.op_type == "Split" else {}
-        for attribute in node.attribute:
-            value = self._onnx.helper.get_attribute_value(attribute)
-            value = self._tensor(value) if isinstance(value, self._onnx.TensorProto) else value
-            attributes[attribute.name] = value.decode() if isinstance(value, bytes) else value
-        return attributes
+        graph = Graph(content, external or {})
+        self._input, self._kind, self._layout = _image_input(graph)
+        self._program = Program(graph, class_outputs(graph))
+        self.input_shape = self._layout.shape
+        # One image at a time, no image changes the scores of another.
+        self.fixed_batch = self._layout.fixed_batch or (1 if self._program.mixes_images else None)
+        self.pixel_max = None if self._kind in FLOATS else 255.0
+        self.description = f"ONNX graph, opset {graph.version}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self._constants = {name: fn(tensor) for name, tensor in self._constants.items()}
-        for *_, attributes in self._steps:
-            attributes.update({name: fn(value) for name, value in attributes.items() if isinstance(value, Tensor)})
+        self._program.move(fn)
         return self
 
-    def forward(self, images: Tensor) -> list[Tensor]:
-        images = images.permute(0, 2, 3, 1) if self._channels_last else images.flatten(1) if self._flat else images
-        values: dict[str, Any] = {"": None, self._input: images, **self._constants}
-        for kind, inputs, outputs, attributes in self._steps:
-            result = OPERATORS[kind](*(values[name] for name in inputs), **attributes)
-            values.update(zip(outputs, [result] if isinstance(result, Tensor) else result, strict=False))
-        return [values[name] for name in self._outputs]
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        arranged = self._layout.arrange(images)
+        source: Tensor | Levels = arranged
+        if self.pixel_max:
+            levels = arranged.round().clamp(0, self.pixel_max)
+            source = Levels(levels - 128 if self._kind == INT8 else levels, self._kind)
+        outputs = self._program.run({self._input: source}, images.device)
+        if "N" not in self._layout.axes:
+            return tuple(output[None] if output.ndim == 1 else output for output in outputs)
+        return tuple(outputs)
+
+
+def _image_input(graph: Graph) -> tuple[str, int, InputLayout]:
+    names = ", ".join(graph.inputs)[:200]
+    for declared in graph.inputs.values():
+        is_pixels = declared.elem_type in (*FLOATS, UINT8, INT8) or (
+            declared.elem_type in (INT32, INT64) and len(declared.shape.dim) > 2
+        )
+        if not is_pixels and len(declared.shape.dim) in (1, 2):
+            raise UnscannableError(Cause.OUT_OF_SCOPE, f"The graph takes tokens or text ({names}), not pixels.")
+        if is_pixels and len(graph.inputs) == 1:
+            sizes = [size.dim_value for size in declared.shape.dim] if declared.HasField("shape") else [0] * 4
+            return next(iter(graph.inputs)), declared.elem_type, InputLayout(sizes)
+    raise UnscannableError(
+        Cause.UNSUPPORTED, f"The graph's inputs ({names}) are not one batch of pixels; export it with that alone."
+    )
