@@ -36,14 +36,14 @@ _CUTS = [
 ]
 
 
-def names_a_secret(name: str) -> bool:
+def _names_a_secret(name: str) -> bool:
     """Whether a variable or a column of this name holds credentials."""
     return bool(_SECRET_NAME.search(name)) and not _PLACE_OF_A_SECRET.search(name)
 
 
 @lru_cache(maxsize=1)
 def _secret_variables(names: tuple[str, ...]) -> list[str]:
-    return list(filter(names_a_secret, names))
+    return list(filter(_names_a_secret, names))
 
 
 @lru_cache(maxsize=64)
@@ -67,6 +67,11 @@ def redact(text: str) -> str:
             kept += [text[position:start], replacement]
         position = max(position, end)
     return "".join(kept) + text[position:]
+
+
+def redact_field(name: str, value: str) -> str:
+    """As `redact`, but a field with a name such as `password` is masked whole."""
+    return MASK if len(value) >= _SHORTEST_SECRET and _names_a_secret(name) else redact(value)
 
 
 class RedactingFilter(logging.Filter):
