@@ -1,5 +1,6 @@
 """Storage against a moto server on loopback, with a layer in front that fails chosen requests."""
 
+import contextlib
 import logging
 import socket
 import threading
@@ -14,6 +15,7 @@ from werkzeug.serving import make_server
 
 from trojscan.base import storage
 from trojscan.run import status
+from trojscan.zoo.listing import survey_zoo
 
 FAULTS = ["500", "403", "drop"]
 
@@ -157,3 +159,45 @@ def test_a_failing_web_server_is_not_a_missing_file_and_shows_no_secret(faulty, 
 def test_a_key_inside_a_url_is_refused_without_being_shown(faulty):
     with pytest.raises(storage.StorageError, match=r"^s3://zoo/a\.pt has a key inside its URL; set AWS_ACCESS_KEY_ID"):
         storage.info("s3://AKIA:hunter/2@zoo/a.pt")
+
+
+PICKLE = b"\x80\x02}q\x00." + bytes(2000)
+ZOO = {
+    "zoo/a::b.pt": PICKLE,
+    "zoo/x//y.pt": PICKLE,
+    "zoo/x/y.pt": PICKLE,
+    "zoo/best": PICKLE,
+    "zoo/notes": b"nothing to see",
+    "zoo/hub/config.json": b'{"model_type": "resnet"}',
+    "zoo/hub/pytorch_model.bin": PICKLE,
+    "zoo/images/disguised.png": PICKLE,
+} | {f"zoo/images/{number}.png": b"\x89PNG" + bytes(100) for number in range(30)}
+ROWS = ["a::b.pt", "best", "hub", "images/disguised.png", "x//y.pt", "x/y.pt"]
+
+
+def test_a_second_survey_reads_only_what_changed(faulty, tmp_path):
+    root = faulty.bucket(ZOO) + "/zoo"
+
+    def files_read():
+        faulty.reset()
+        survey = survey_zoo(root, run=str(tmp_path))
+        survey.remember()
+        assert [entry.uri for entry in survey.entries] == [f"{root}/{row}" for row in rows]
+        return sorted(request.partition("/zoo/")[2] for request in faulty.requests if "/zoo/" in request)
+
+    rows = ROWS
+    assert files_read() == ["best", "hub/config.json", "images/disguised.png", "manifest.csv", "notes"]
+    assert files_read() == ["manifest.csv"]
+    storage.write_bytes(f"{root}/notes", PICKLE)
+    rows = sorted([*ROWS, "notes"])
+    assert files_read() == ["manifest.csv", "notes"]
+
+
+@pytest.mark.parametrize("fault", ["500", "403"])
+def test_no_fault_makes_a_survey_lose_a_model(faulty, fault):
+    root = faulty.bucket(ZOO) + "/zoo"
+    survey_zoo(root)
+    for at in range(len(faulty.requests)):
+        faulty.reset(fault, at)
+        with contextlib.suppress(storage.StorageError):
+            assert {entry.uri for entry in survey_zoo(root).entries} >= {f"{root}/{row}" for row in ROWS}

@@ -1,16 +1,14 @@
-"""Turns the text of one manifest row into a `ModelEntry`."""
+"""The known columns of a manifest, and how the text of each is read."""
 
-import difflib
 import math
-import posixpath
+import os
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from trojscan.base import storage
 from trojscan.base.errors import TrojscanError
-from trojscan.base.text import encodable
-from trojscan.zoo.entry import ModelEntry, Preprocessing, Shape, Size
+from trojscan.zoo.entry import Shape, Size
 
 MAX_SIDE = 2048
 TASKS = ("multi_class", "multi_label")
@@ -135,34 +133,6 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "task": _task,
 }
 COLUMNS = ("model_id", "uri", "examples", *_PARSERS, "witness")
-_LOOKALIKES = {"stdev": "std", "stddev": "std", "std_dev": "std", "shape": "input_shape", "bgr": "channel_order"}
-
-
-def column_name(header: str) -> str:
-    """The known column that `header` spells, or else the header itself."""
-    spelled = re.sub(r"[\s_\-]+", "", header.lower())
-    return next((column for column in COLUMNS if column.replace("_", "") == spelled), header.strip())
-
-
-def check_header(names: list[str], source: str) -> None:
-    for name in names:
-        if names.count(name) > 1:
-            raise TrojscanError(f"{source}: the column {name!r} appears twice")
-        absent = [column for column in COLUMNS if column not in names]
-        close = difflib.get_close_matches(name.lower(), absent, 1, 0.78)
-        close += [
-            column
-            for column in absent
-            if sorted(column) == sorted(name.lower()) or column == _LOOKALIKES.get(name.lower())
-        ]
-        if name not in COLUMNS and close:
-            raise TrojscanError(
-                f"{source}: the column {name!r} looks like {close[0]!r}; correct it, or rename it to something else"
-            )
-    if "uri" not in names:
-        raise TrojscanError(
-            f"{source}: no column is named uri, which gives each checkpoint; found {', '.join(names)[:200]}"
-        )
 
 
 def parse_cells(cells: Mapping[str, str], place: str) -> dict[str, Any]:
@@ -176,61 +146,21 @@ def parse_cells(cells: Mapping[str, str], place: str) -> dict[str, Any]:
     return parsed
 
 
-def _location(text: str, base: str) -> str:
-    return storage.absolute(text if storage.is_url(text) else text.replace("\\", "/"), base)
+def location_of(text: str, base: str) -> str:
+    """Backslashes are Windows' separators, unless a file really has one in its name."""
+    written = storage.absolute(text, base)
+    if "\\" not in text or storage.is_url(text) or os.path.lexists(written):
+        return written
+    return storage.absolute(text.replace("\\", "/"), base)
 
 
 def anchored(cells: Mapping[str, str], base: str) -> dict[str, str]:
     """`cells` with the paths of `examples`, `witness` and `architecture` made absolute. Witnesses get a line each."""
+    paths = {"examples": [cells.get("examples", "")], "witness": re.split(r"[\n;|]", cells.get("witness", ""))}
     found = dict(cells)
-    for column, separator in (("examples", "\0"), ("witness", r"[\n;|]")):
-        if column in cells:
-            texts = [text.strip() for text in re.split(separator, cells[column])]
-            found[column] = "\n".join(_location(text, base) for text in texts if text.lower() not in _EMPTY)
+    for column in paths.keys() & cells.keys():
+        texts = [text.strip() for text in paths[column]]
+        found[column] = "\n".join(location_of(text, base) for text in texts if text.lower() not in _EMPTY)
     if own := _OWN_FILE.fullmatch(cells.get("architecture", "")):
-        found["architecture"] = f"{_location(own['file'], base)}:{own['call']}"
+        found["architecture"] = f"{location_of(own['file'], base)}:{own['call']}"
     return found
-
-
-def _default_id(uri: str) -> str:
-    path = storage.redact(uri).partition("://")[2] if storage.is_url(uri) else uri.replace("\\", "/")
-    return re.sub(r"(/model)?(\.(pt|pth|th|tar|bin|ckpt|onnx|pt2|safetensors|pkl))+$", "", posixpath.normpath(path))
-
-
-def make_entries(rows: Mapping[str, Mapping[str, str]], base: str, defaults: Mapping[str, str]) -> list[ModelEntry]:
-    """`rows` maps a place, for messages, to its cells. Relative paths start at `base`."""
-    derived: dict[str, int] = {}
-    for cells in rows.values():
-        name = _default_id(cells.get("uri", ""))
-        derived[name] = derived.get(name, 0) + 1
-    entries, places = [], dict[str, str]()
-    for place, stated in rows.items():
-        cells = {**defaults, **{column: text for column, text in stated.items() if text or column not in defaults}}
-        if not (uri := cells.get("uri")):
-            raise TrojscanError(f"{place}, column uri: it is empty, but every row needs a checkpoint")
-        model_id = cells.get("model_id") or (
-            _default_id(uri) if derived[_default_id(uri)] == 1 else storage.redact(uri)
-        )
-        if model_id in places:
-            raise TrojscanError(f"{place}, column model_id: {model_id!r} is already used by {places[model_id]}")
-        places[model_id] = place
-        cells = anchored(cells, base)
-        parsed = parse_cells(cells, place)
-        entries.append(
-            ModelEntry(
-                encodable(model_id),
-                _location(uri, base),
-                parsed.get("label"),
-                cells.get("examples") or None,
-                parsed.get("architecture"),
-                Preprocessing(**{column: parsed[column] for column in PREPROCESSING_COLUMNS if column in parsed}),
-                {
-                    encodable(column): encodable(storage.redact(text))
-                    for column, text in cells.items()
-                    if column not in COLUMNS
-                },
-                parsed.get("task", TASKS[0]),
-                tuple(dict.fromkeys(filter(None, cells.get("witness", "").split("\n")))),
-            )
-        )
-    return entries

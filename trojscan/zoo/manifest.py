@@ -1,10 +1,10 @@
-"""Reads and writes manifest files: CSV, JSON Lines, Parquet and YAML."""
+"""Reads and writes manifest files: CSV, JSON, JSON Lines, Parquet and YAML."""
 
 import csv
 import io
-import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 import pyarrow.parquet
@@ -12,14 +12,17 @@ import yaml
 
 from trojscan.base import storage
 from trojscan.base.errors import TrojscanError, describe
-from trojscan.zoo.columns import check_header, column_name
+from trojscan.zoo.columns import COLUMNS
+from trojscan.zoo.documents import parse_json, parse_yaml
+from trojscan.zoo.headers import check_header, column_name, is_block
+from trojscan.zoo.rows import Rows
 
-MANIFEST_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".parquet", ".yaml", ".yml")
+MANIFEST_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".parquet", ".yaml", ".yml")
 MAX_MANIFEST_BYTES = 256 << 20
+MAX_FIELDS = 1000  # in one row; YAML's aliases let a few lines stand for billions
 _SEPARATORS = ",;\t|"
 _HEADER_SEARCH_LINES = 50
-
-Rows = dict[str, dict[str, str]]  # by the place that messages name
+_ANCHOR_HOLDERS = ("x-", ".", "_", "$")
 
 
 def cell_text(value: Any) -> str:
@@ -28,28 +31,46 @@ def cell_text(value: Any) -> str:
     return "" if value is None or value != value else "..." if isinstance(value, dict) else str(value).strip()
 
 
-def text_cells(record: Mapping[Any, Any]) -> dict[str, str]:
-    named = {column_name(str(key)): value for key, value in record.items()}
-    if isinstance(named.get("witness"), list):
-        named["witness"] = "\n".join(map(cell_text, named["witness"]))
-    return {column: cell_text(value) for column, value in named.items()}
+def _fields(block: Iterable[tuple[Any, Any]], path: str = "") -> Iterator[tuple[str, Any]]:
+    """Those of nested blocks get dotted names."""
+    for key, value in block:
+        name = column_name(f"{path}{key}")
+        nested = value and (isinstance(value, dict) or (isinstance(value, list) and isinstance(value[0], dict)))
+        if nested and name not in COLUMNS:
+            yield from _fields(value.items() if isinstance(value, dict) else enumerate(value), f"{name}.")
+        else:
+            yield name, value
 
 
-def _records(records: Iterable[tuple[str, Any]], source: str, defaults: Any = None) -> Rows:
-    rows = {}
-    for place, record in records:
+def text_cells(record: Mapping[Any, Any], place: str = "the options") -> dict[str, str]:
+    """Named values of any type as a manifest's cells."""
+    cells: dict[str, str] = {}
+    if len(fields := list(islice(_fields(record.items()), MAX_FIELDS + 1))) > MAX_FIELDS:
+        raise TrojscanError(f"{place}: it is past the limit of {MAX_FIELDS:,} fields")
+    for column, value in fields:
+        if column in COLUMNS and isinstance(value, dict):
+            raise TrojscanError(f"{place}, column {column}: expected a plain value or a list, not a block")
+        several = column == "witness" and isinstance(value, list | tuple)
+        text = "\n".join(map(cell_text, value)) if several else cell_text(value)
+        if cells.get(column) and text:
+            raise TrojscanError(f"{place}: the column {column!r} appears twice")
+        if value or not is_block(column):
+            cells[column] = cells.get(column) or text
+    return cells
+
+
+def _records(records: Iterable[tuple[int, Any]], source: str, defaults: Mapping[Any, Any] | None = None) -> Rows:
+    rows, shared = {}, text_cells(defaults or {}, f"{source}, defaults")
+    for number, record in records:
+        place = f"{source}, row {number}"
         if not isinstance(record, dict):
-            raise TrojscanError(f"{source}, {place}: expected named fields, such as uri")
-        cells = text_cells(record)
-        if any(cells.values()):
-            shared = text_cells(defaults or {})
-            rows[f"{source}, {place}"] = shared | {
-                key: text for key, text in cells.items() if text or key not in shared
-            }
-    for header in {tuple(row) for row in rows.values()}:
-        check_header(
-            list(dict.fromkeys([*header, "uri"] if any("uri" in row for row in rows.values()) else header)), source
-        )
+            raise TrojscanError(f"{place}: expected named fields, such as uri")
+        if any((cells := text_cells(record, place)).values()):
+            rows[place] = shared | {key: text for key, text in cells.items() if text or key not in shared}
+    # A row without a uri is then reported by its number.
+    implied = ["uri"] if any("uri" in row for row in rows.values()) else []
+    for header, place in {tuple(row): place for place, row in reversed(rows.items())}.items():
+        check_header(list(dict.fromkeys([*header, *implied])), place)
     return rows
 
 
@@ -84,30 +105,38 @@ def _csv(text: str, source: str) -> Rows:
     return rows
 
 
-def _json_lines(text: str, source: str) -> Iterable[tuple[str, Any]]:
+def _json_lines(text: str, source: str) -> Iterable[tuple[int, Any]]:
     for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1):
         if line.strip():
             try:
-                yield f"row {number}", json.loads(line)
+                yield number, parse_json(line)
             except ValueError as error:
                 raise TrojscanError(f"{source}, row {number}: not a JSON object on one line ({error})") from None
 
 
-def _yaml(text: str, source: str) -> Rows:
-    # The base loader keeps every scalar as text, so an id such as 007 stays as written.
-    document = yaml.load(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader))
-    blocks = (
-        {str(key).lower(): value for key, value in document.items()}
-        if isinstance(document, dict)
-        else {"models": document}
-    )
+def _document(document: Any, source: str) -> Rows:
+    """A list of models, one model, or `models` and `defaults`."""
+    if not isinstance(document, dict):
+        document = {"models": document}
+    elif "uri" in map(column_name, document) and "models" not in map(str.lower, document):
+        document = {"models": [document]}
+    names = [key.strip().lower() for key in document]
+    blocks = dict(zip(names, document.values(), strict=True))
     models, defaults = blocks.get("models"), blocks.get("defaults") or {}
-    if set(blocks) - {"defaults", "models"} or not isinstance(models, list) or not isinstance(defaults, dict):
+    unknown = [name for name in names if name not in ("defaults", "models") and not name.startswith(_ANCHOR_HOLDERS)]
+    if unknown or len(blocks) < len(names) or not isinstance(models, list) or not isinstance(defaults, dict):
         raise TrojscanError(
-            f"{source}: expected a `models:` list and an optional `defaults:` block; found {', '.join(blocks)}"
+            f"{source}: expected a `models` list and an optional `defaults` block, and any other name to start "
+            f"with x-; found {', '.join(names)[:200]}"
         )
-    records = [{"uri": model} if isinstance(model, str) else model for model in models]
-    return _records(((f"row {number}", record) for number, record in enumerate(records, 1)), source, defaults)
+    return _records(
+        enumerate(({"uri": model} if isinstance(model, str) else model for model in models), 1), source, defaults
+    )
+
+
+def _is_json_lines(text: str) -> bool:
+    """pandas and others write one object a line under the ending .json too."""
+    return bool(re.match(r"\s*\{[^\r\n]*\}\s*[\r\n]\s*\{", text))
 
 
 def read_manifest(location: str) -> Rows:
@@ -117,19 +146,22 @@ def read_manifest(location: str) -> Rows:
     content = storage.read_bytes(location)
     try:
         if source.lower().endswith(".parquet"):
-            records = pyarrow.parquet.read_table(io.BytesIO(content)).to_pylist()
-            return _records(((f"row {number}", record) for number, record in enumerate(records, 1)), source)
+            return _records(enumerate(pyarrow.parquet.ParquetFile(io.BytesIO(content)).read().to_pylist(), 1), source)
         text = content.decode("utf-8-sig")
         if "\0" in text:
             raise UnicodeError("it holds NUL characters, as UTF-16 does")
         if source.lower().endswith((".yaml", ".yml")):
-            return _yaml(text, source)
-        if source.lower().endswith((".jsonl", ".ndjson")):
+            return _document(parse_yaml(text), source)
+        if source.lower().endswith(".json") and not _is_json_lines(text):
+            return _document(parse_json(text), source)
+        if source.lower().endswith((".json", ".jsonl", ".ndjson")):
             return _records(_json_lines(text, source), source)
         return _csv(text, source)
     except UnicodeError as error:
         raise TrojscanError(f"{source} is not UTF-8 text ({error}); save it as UTF-8") from None
-    except (csv.Error, yaml.YAMLError, pyarrow.ArrowException, RecursionError) as error:
+    except ValueError as error:
+        raise TrojscanError(f"{source} cannot be read: {error}") from None
+    except (csv.Error, yaml.YAMLError, pyarrow.ArrowException, OSError, RecursionError) as error:
         raise TrojscanError(f"{source} cannot be read: {describe(error)}") from None
 
 
