@@ -60,6 +60,7 @@ def test_the_other_formats(read):
     assert read(yaml + "- {model_id: 8, uri: m/b.pt, team: blue}", "zoo.yaml") == read(CLEAN)
     assert read("\n".join(map(json.dumps, ROWS)), "zoo.jsonl") == read(CLEAN)
     assert read("\n".join(map(json.dumps, ROWS)), "zoo.json") == read(CLEAN)
+    assert read(json.dumps(ROWS), "zoo.jsonl") == read(CLEAN)
     assert read(json.dumps(ROWS, indent=1), "zoo.json") == read(CLEAN)
     assert read(json.dumps({"defaults": {"label": 0}, "models": ROWS}), "zoo.json") == read(CLEAN)
     assert read(pd.DataFrame(ROWS).to_parquet(), "zoo.parquet") == read(CLEAN)
@@ -159,6 +160,7 @@ LAUGHS = "x-0: &a0 {a: b}\n" + "".join(f"x-{n + 1}: &a{n + 1} {{a: *a{n}, b: *a{
         ("zoo.yaml", "[" * 500, "nested more than 20 deep"),
         ("zoo.json", '[{"uri": "a.pt", "uri": "b.pt"}]', "'uri' appears twice"),
         ("zoo.jsonl", '{"uri": "a.pt"}\n{"uri": "b.pt", "uri": "c.pt"}', "row 2: .* appears twice"),
+        ("zoo.json", '[{"uri": "a.pt", "mean": [null]}]', "column mean"),
         ("zoo.csv", "uri,input_size\na.pt,28", "looks like 'input_shape'"),
         ("zoo.csv", "uri,example_dir\na.pt,images", "looks like 'examples'"),
         ("zoo.csv", "uri,pixel_mean\na.pt,124", "looks like 'mean'"),
@@ -179,3 +181,11 @@ def test_ids_and_notes_hold_no_secret(read, monkeypatch):
     first, second = read(text)
     assert (first.uri, first.model_id, second.model_id) == (rows[0], "https://host/get", "https://host/get (2)")
     assert first.columns == {"note": "is ***", "password": "***"}
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [("1,024", 1024), ("1 024", 1024), ("1.000", 1000), ("2.24E+02", 224), ("224,0", 224), ("224x160", (224, 160))],
+)
+def test_sizes_as_spreadsheets_write_them(read, text, size):
+    assert read(f"uri;resize\na.pt;{text}")[0].preprocessing.resize == size

@@ -38,9 +38,10 @@ def _flag(text: str) -> bool:
 
 
 def _side(text: str) -> int:
-    if not re.fullmatch(r"\d{1,6}([.,]0*)?", text) or not 1 <= (side := int(re.split("[.,]", text)[0])) <= MAX_SIDE:
+    side = float(text) if re.fullmatch(r"\d{1,6}(\.\d*)?([eE]\+?\d\d?)?", text) else 0.0
+    if not side.is_integer() or not 1 <= side <= MAX_SIDE:
         raise ValueError(f"use a whole number of pixels from 1 to {MAX_SIDE}")
-    return side
+    return int(side)
 
 
 def _dimensions(text: str) -> list[str]:
@@ -48,6 +49,7 @@ def _dimensions(text: str) -> list[str]:
 
 
 def _size(text: str) -> Size:
+    text = re.sub(r"^(\d)[\s,.'](\d{3})$", r"\1\2", text)  # a spreadsheet's 1,024 is not one row of 24
     parts = _dimensions(re.sub(r",0+$", "", text))
     if len(parts) > 2:
         raise ValueError("use one side, like 224, or height x width, like 224x160")

@@ -12,7 +12,7 @@ import yaml
 
 from trojscan.base import storage
 from trojscan.base.errors import TrojscanError, describe
-from trojscan.zoo.columns import COLUMNS
+from trojscan.zoo.columns import COLUMNS, PREPROCESSING_COLUMNS
 from trojscan.zoo.documents import parse_json, parse_yaml
 from trojscan.zoo.headers import check_header, column_name, is_block
 from trojscan.zoo.rows import Rows
@@ -22,6 +22,7 @@ MAX_MANIFEST_BYTES = 256 << 20
 MAX_FIELDS = 1000  # in one row; YAML's aliases let a few lines stand for billions
 _SEPARATORS = ",;\t|"
 _HEADER_SEARCH_LINES = 50
+_JSON_LINES = re.compile(r"\s*\{[^\r\n]*\}[ \t]*[\r\n]\s*\{")  # the ending does not tell, as pandas writes both
 _ANCHOR_HOLDERS = ("x-", ".", "_", "$")
 
 
@@ -29,6 +30,14 @@ def cell_text(value: Any) -> str:
     if isinstance(value, list | tuple):
         return " ".join("..." if isinstance(item, list | dict) else str(item) for item in value)
     return "" if value is None or value != value else "..." if isinstance(value, dict) else str(value).strip()
+
+
+def _column_text(column: str, value: Any) -> str:
+    if isinstance(value, list | tuple) and column == "witness":
+        return "\n".join(map(cell_text, value))
+    if isinstance(value, list | tuple) and value and column in PREPROCESSING_COLUMNS:
+        return f"[{', '.join(cell_text([item]) for item in value)}]"  # so that [null] is not an empty cell
+    return cell_text(value)
 
 
 def _fields(block: Iterable[tuple[Any, Any]], path: str = "") -> Iterator[tuple[str, Any]]:
@@ -50,8 +59,7 @@ def text_cells(record: Mapping[Any, Any], place: str = "the options") -> dict[st
     for column, value in fields:
         if column in COLUMNS and isinstance(value, dict):
             raise TrojscanError(f"{place}, column {column}: expected a plain value or a list, not a block")
-        several = column == "witness" and isinstance(value, list | tuple)
-        text = "\n".join(map(cell_text, value)) if several else cell_text(value)
+        text = _column_text(column, value)
         if cells.get(column) and text:
             raise TrojscanError(f"{place}: the column {column!r} appears twice")
         if value or not is_block(column):
@@ -134,11 +142,6 @@ def _document(document: Any, source: str) -> Rows:
     )
 
 
-def _is_json_lines(text: str) -> bool:
-    """pandas and others write one object a line under the ending .json too."""
-    return bool(re.match(r"\s*\{[^\r\n]*\}\s*[\r\n]\s*\{", text))
-
-
 def read_manifest(location: str) -> Rows:
     source = storage.name(location)
     if storage.info(location).size > MAX_MANIFEST_BYTES:
@@ -152,10 +155,10 @@ def read_manifest(location: str) -> Rows:
             raise UnicodeError("it holds NUL characters, as UTF-16 does")
         if source.lower().endswith((".yaml", ".yml")):
             return _document(parse_yaml(text), source)
-        if source.lower().endswith(".json") and not _is_json_lines(text):
-            return _document(parse_json(text), source)
         if source.lower().endswith((".json", ".jsonl", ".ndjson")):
-            return _records(_json_lines(text, source), source)
+            if _JSON_LINES.match(text):
+                return _records(_json_lines(text, source), source)
+            return _document(parse_json(text), source)
         return _csv(text, source)
     except UnicodeError as error:
         raise TrojscanError(f"{source} is not UTF-8 text ({error}); save it as UTF-8") from None
