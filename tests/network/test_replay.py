@@ -26,7 +26,7 @@ def test_batches_of_similar_size_share_one_graph():
     captured, served = [], []
 
     def capture(function, samples):
-        captured.append(len(samples[0]))
+        captured.append(len(samples))
         return lambda images: served.append(len(images)) or function(images)
 
     replayed(capture, [5, 16, 3] * 5 + [40] * 3 + [100] * 20)
@@ -38,9 +38,7 @@ def refuse(function, samples):
     raise RuntimeError("operation not permitted when stream is capturing")
 
 
-@pytest.mark.parametrize(
-    "capture", [refuse, lambda function, samples: lambda images: function(0 * images + samples[0])]
-)
+@pytest.mark.parametrize("capture", [refuse, lambda function, samples: lambda images: function(0 * images + samples)])
 def test_a_graph_that_fails_or_disagrees_is_not_used(capture):
     replayed(capture, [7] * 12)
 

@@ -1,20 +1,21 @@
 """The convolutions and linear layers of a traced graph."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
-from trojscan.network.rewriting import operation
+from trojscan.network.graph import Node, operation
 
 aten = torch.ops.aten
 
 
 @dataclass(frozen=True)
 class Layer:
-    source: fx.Node
+    source: Node
     weight: Tensor  # (outputs, inputs, ...)
     bias: Tensor | None
     flops: float  # of one forward pass over one image
@@ -26,7 +27,7 @@ class Layer:
     @property
     def width(self) -> int:
         """The number of input channels or features."""
-        return int(self.source.meta["shape"][1 if self.is_convolution else -1])
+        return self.source.shape[1 if self.is_convolution else -1]
 
     def by_neuron(self, activations: Tensor, images: int) -> Tensor:
         """The layer's input as (images, positions or tokens, neurons)."""
@@ -37,27 +38,33 @@ class Layer:
         return activations.reshape(images, -1, self.width)
 
 
-def _token_major(source: Any) -> bool:
+def _token_major(source: Node) -> bool:
     """Attention layers flatten (tokens, images, features), where all others put the images first."""
     while operation(source) in (aten.reshape, aten.clone):
         source = source.args[0]
-    return operation(source) in (aten.transpose, aten.permute) and not source.meta["images_first"]
+    return operation(source) in (aten.transpose, aten.permute) and not source.images_first
 
 
-def find_layers(graph: fx.Graph, images: int) -> list[Layer]:
-    """In the order in which they run. `images` is the batch size of the nodes' recorded shapes."""
+def _parts(node: Node) -> tuple[Any, Any, Any]:
+    """Source, weight and bias."""
+    if node.operation is aten.convolution:
+        return node.args[0], node.args[1], node.args[2]
+    if node.operation is aten.addmm:
+        return node.args[1], node.args[2], node.args[0]
+    return (node.args[0], node.args[1], None) if node.operation is aten.mm else (None, None, None)
+
+
+def is_layer(node: Node) -> bool:
+    source, weight, _ = _parts(node)
+    return isinstance(source, Node) and isinstance(weight, Tensor)
+
+
+def find_layers(nodes: Iterable[Node], images: int) -> list[Layer]:
+    """`images` is the batch size of the nodes' recorded shapes."""
     layers = []
-    for node in graph.nodes:
-        if operation(node) is aten.convolution:
-            source, weight, bias = node.args[:3]
-        elif operation(node) is aten.addmm:
-            bias, source, weight = node.args[:3]
-        elif operation(node) is aten.mm:
-            (source, weight), bias = node.args, None
-        else:
-            continue
-        if isinstance(source, fx.Node) and isinstance(weight, Tensor):
-            weight = weight if operation(node) is aten.convolution else weight.T
-            flops = 2 * math.prod(node.meta["shape"]) * weight[0].numel() / images
-            layers.append(Layer(source, weight, bias if isinstance(bias, Tensor) else None, flops))
+    for node in filter(is_layer, nodes):
+        source, weight, bias = _parts(node)
+        weight = weight if node.operation is aten.convolution else weight.T
+        flops = 2 * math.prod(node.shape) * weight[0].numel() / images
+        layers.append(Layer(source, weight, bias if isinstance(bias, Tensor) else None, flops))
     return layers
