@@ -19,7 +19,7 @@ _SAME_URL = r"(?:(?!://)[^\n])"
 _PORT = r"\d{1,5}(?:[/?#\s'\",)]|$)"
 _USER = r"(?:(?:(?<=s3://)|(?<=s3a://)|(?<=gs://))[^\s/:]*:|(?<=://)[^\s/:\[]*:(?!" + _PORT + "))"
 # A space may stand inside a query, so it runs on to the last `&name=` of its URL.
-_QUERY_END = rf"\S*(?:{_SAME_URL}*&[\w.%-]+=\S*)?(?<![.,;:)'\"])"
+_QUERY_END = rf"\S*(?:{_SAME_URL}{{0,2000}}&[\w.%-]+=\S*)?(?<![.,;:)'\"])"
 _SIGNING = r"x-(?:amz|goog)-[\w-]+|sig|signature|awsaccesskeyid|(?:\w+_)?(?:token|key|secret|password)"
 # Each pattern's first group is cut. They may overlap, as where a password holds a `?` or a query an `@`.
 _CUTS = [

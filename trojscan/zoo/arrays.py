@@ -74,7 +74,7 @@ def _items(examples: Any) -> list[_Item]:
 
 def _without_normalisation(pixels: np.ndarray, steps: Preprocessing) -> np.ndarray:
     """A data set's transform has often applied the very steps that the options state."""
-    mean, std = (np.float32(values).reshape(-1, 1, 1) for values in (steps.mean or 0, steps.std or 1))
+    mean, std = (np.array(values, np.float32).reshape(-1, 1, 1) for values in (steps.mean or 0, steps.std or 1))
     if not {len(mean), len(std)} <= {1, pixels.shape[1]}:
         return pixels
     return ((pixels * std + mean) / (steps.pixel_range or 1))[:, :: -1 if steps.channel_order == "bgr" else 1]
