@@ -1,9 +1,10 @@
-"""What a checkpoint may name."""
+"""The classes and functions that a checkpoint may be built from."""
 
 import importlib
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,106 +12,124 @@ from torch import nn
 
 from trojscan.base.errors import Cause, UnscannableError
 from trojscan.loading.old_releases import MOVED_CLASSES
-from trojscan.loading.pickles import Global, Reader
+from trojscan.loading.pickles import Global
 
-# These only ever describe data. The reader builds tensors from some and leaves the others as inert records.
-_DATA = re.compile(
-    r"""collections\.(OrderedDict|defaultdict|Counter|deque)
-    | builtins\.(set|frozenset|dict|list|tuple|int|long|float|complex|bool|str)
-    | builtins\.(bytes|bytearray|slice|range|xrange|object)
-    | copyreg\._reconstructor | _codecs\.encode | functools\.partial
-    | argparse\.Namespace | types\.SimpleNamespace | pathlib\.(_local\.)?\w*Path | datetime\.\w+ | easydict\.EasyDict
-    | numpy\.(dtype|ndarray|_?core\.(multiarray\.(_reconstruct|scalar)|numeric\._frombuffer))
-    | torch\.(\w+Storage|cuda\.\w+Storage|Size|device|Tensor|b?float\d+|u?int\d+|bool|torch_version\.TorchVersion)
-    | torch\.(storage\.(UntypedStorage|_load_from_bytes)|nn\.parameter\.Parameter|_tensor\._rebuild_from_type(_v2)?)
-    | torch\._utils\._rebuild_(tensor(_v[23])?|parameter(_with_state)?|device_tensor_from_(numpy|cpu_tensor))
-    | torch\.nn\.backends\.thnn\._get_thnn_function_backend
-    | torch\.optim\.[a-z_]+\.[A-Z]\w+ | torchvision\.transforms\.(transforms|functional)\.[A-Z]\w+
-    | timm\.(layers\.format\.Format|models\._?features\.FeatureInfo)
-    | omegaconf\.(dictconfig|listconfig|base|nodes)\.[A-Z]\w+ | typing\.Any
-    | (pytorch_lightning|lightning\.pytorch|lightning[._]fabric)\.utilities\.(parsing|data)\.AttributeDict
+_ACTIVATIONS = frozenset(
+    "relu relu_ relu6 gelu silu elu selu celu leaky_relu hardswish hardsigmoid hardtanh sigmoid tanh mish softplus "
+    "softmax log_softmax flatten".split()
+)
+_FUNCTION_HOMES = ("torch", "torch.nn.functional", "torch._C._nn")
+_LIBRARY_LAYERS = re.compile(
+    r"""torch\.nn\.modules\.[a-z]\w* | torchvision\.(models|ops)(\.\w+)+ | timm\.(models|layers)(\.\w+)+
+    | torch\.ao\.(quantization\.stubs|nn\.intrinsic\.modules\.fused|nn\.quantized\.modules\.functional_modules)
     """,
     re.VERBOSE,
 )
-_ACTIVATIONS = (
-    "relu",
-    "relu6",
-    "gelu",
-    "silu",
-    "elu",
-    "leaky_relu",
-    "hardswish",
-    "hardsigmoid",
-    "sigmoid",
-    "tanh",
-    "mish",
+_TRANSFORMERS_HOMES = re.compile(r"transformers\.(activations|models\.(?P<family>\w+)\.(modeling|configuration)_\w+)")
+_WRAPPERS = re.compile(
+    r"""torch\.nn\.parallel\.\w+\.(Distributed)?DataParallel | torch\.optim\.swa_utils\.AveragedModel
+    | timm\.utils\.model_ema\.ModelEmaV\d""",
+    re.VERBOSE,
 )
-_FUNCTION_HOMES = ("torch.nn.functional", "torch._C._nn")
-_LIBRARIES = re.compile(
-    r"torch\.nn\.(modules\.[a-z]\w*|parallel\.data_parallel)|torchvision\.(models|ops)(\.\w+)+|timm\.(models|layers)(\.\w+)+"
+_EXTRAS = {"timm": "timm", "onnx": "onnx", "h5py": "keras"} | dict.fromkeys(
+    ("transformers", "peft", "huggingface_hub"), "huggingface"
 )
 
 
-def is_data(named: Global) -> bool:
-    return bool(_DATA.fullmatch(str(named)))
+@dataclass(frozen=True)
+class Trust:
+    granted: bool = False  # --trust-code
+    modules: tuple[str, ...] = ()
+    architecture_module: str | None = None  # it stands in for whichever module the file's classes were saved from
+
+    def covers(self, module: str) -> bool:
+        return any(f"{module}.".startswith(f"{trusted}.") for trusted in self.modules) and "__" not in module
+
+
+def import_trusted(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        extra = _EXTRAS.get(name)
+        advice = f"run `pip install 'trojscan[{extra}]'`" if extra else "install what is missing on every worker"
+        raise UnscannableError(Cause.MISSING, f"The module {name} cannot be imported ({error}); {advice}.") from None
 
 
 def activation_function(named: Global) -> Callable[..., Any] | None:
     if named.module in _FUNCTION_HOMES and named.name in _ACTIVATIONS:
-        return getattr(nn.functional, named.name)
+        return getattr(torch if named.module == "torch" else nn.functional, named.name, None)
     return None
 
 
-def import_trusted(name: str) -> Any:
-    if "" not in sys.path:
-        sys.path.append("")  # users keep their model code in the working directory
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise UnscannableError(Cause.MISSING, f"The module {name} cannot be imported ({error}); install it.") from None
+def is_wrapper(named: Global) -> bool:
+    """Whether the class only calls its child `module`."""
+    return bool(_WRAPPERS.fullmatch(str(named)))
 
 
-def module_class(named: Global, trusted_modules: Sequence[str]) -> type[nn.Module] | None:
-    """The class, if it is a layer of torch, torchvision or timm, or of a module that the user trusts."""
+def image_families() -> dict[str, str]:
+    """The module under `transformers.models` of each model type that has an image classifier."""
+    auto = import_trusted("transformers").models.auto
+    kinds = auto.modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
+    return {kind: auto.configuration_auto.model_type_to_module_name(kind) for kind in kinds}
+
+
+def library_class(named: Global) -> type | None:
+    """The class, if it is one of torch, torchvision, timm or transformers. None for any other module."""
     home, _, name = MOVED_CLASSES.get(str(named), str(named)).rpartition(".")
     home = home.replace("timm.models.layers.", "timm.layers.")
-    if not named.name.isidentifier() or not all(part.isidentifier() for part in home.split(".")):
+    if "__" in home:
         return None
-    if _LIBRARIES.fullmatch(home) and "__" not in home:
-        import_trusted(home.partition(".")[0])
-        # Only what the library has already imported: a file does not get to choose an import.
-        homes = [sys.modules.get(home)]
-    elif home == "__main__":
-        homes = [import_trusted(module) for module in trusted_modules]
+    if match := _TRANSFORMERS_HOMES.fullmatch(home):
+        if match["family"] and match["family"] not in image_families().values():
+            raise UnscannableError(Cause.OUT_OF_SCOPE, f"The model is built on {name}, which classifies no images.")
+        found = getattr(import_trusted("transformers").models, match["family"], None) if match["family"] else None
+        module = getattr(found or import_trusted("transformers"), home.rpartition(".")[2], None)
+    elif _LIBRARY_LAYERS.fullmatch(home):
+        import_trusted(named.package)
+        module = sys.modules.get(home)  # only what the library has already imported: a file does not choose an import
     else:
-        trusted = any(f"{home}.".startswith(f"{module}.") for module in trusted_modules) and "__" not in home
-        homes = [import_trusted(home)] if trusted else []
-    for found in (vars(module).get(name) for module in homes if module):
-        # These two compile source code that is part of their state.
-        compiles = isinstance(found, type) and issubclass(found, torch.fx.GraphModule | torch.jit.ScriptModule)
-        if isinstance(found, type) and issubclass(found, nn.Module) and not compiles:
-            return found
-    return None
+        return None
+    if not isinstance(kind := getattr(module, "__dict__", {}).get(name), type):
+        raise UnscannableError(
+            Cause.UNSUPPORTED,
+            f"The file was saved by a release of {named.package} that had the class {named}, which the installed one "
+            "lacks; export the model to ONNX with that release.",
+        )
+    return kind
 
 
-def foreign_classes(reader: Reader, trusted_modules: Sequence[str]) -> list[Global]:
-    """Layer classes from code that is not trusted. Anything else off the allow-list makes the file unsafe."""
-    called = {record.maker for record in reader.records if record.called}
-    layers = {
-        record.maker for record in reader.records if isinstance(record.state, dict) and "_modules" in record.state
-    }
-    foreign = []
-    for named in reader.globals:
-        if is_data(named) or (
-            named not in called and (activation_function(named) or module_class(named, trusted_modules))
-        ):
-            continue
-        if named in called or named not in layers:
-            alias = " (os.system)" if str(named) in ("posix.system", "nt.system") else ""
-            raise UnscannableError(
-                Cause.UNSAFE,
-                f"The file would call {named}{alias}, which is not on the allow-list; nothing was run. "
-                "Treat it as hostile unless its author can save the weights alone.",
-            )
-        foreign.append(named)
-    return foreign
+def trusted_object(named: Global, trust: Trust) -> Any:
+    """What the user's own code has under that name, if anything."""
+    if not all(part.isidentifier() for part in str(named).split(".")):
+        return None
+    if trust.covers(named.module):
+        homes = [named.module]
+    else:
+        homes = [trust.architecture_module] if trust.architecture_module else []
+        homes += trust.modules if named.module == "__main__" or trust.architecture_module else ()
+    found = (vars(import_trusted(home)).get(named.name) for home in homes)
+    return next((value for value in found if value is not None), None)
+
+
+def needs_trust(named: Global, trust: Trust, kind: str = "class") -> UnscannableError:
+    """Says how to supply a class or function of the author's own code."""
+    if trust.architecture_module:
+        advice = f"the code that `architecture` names defines no {named.name}, so add or import it there."
+    else:
+        advice = (
+            "if you trust that code, pass --trust-code and give the file that defines it as `architecture`, "
+            f"like path/to/net.py:{named.name}"
+        )
+        advice += "." if named.module == "__main__" else f" (or, if it is installed, --trust-module {named.module})."
+    return UnscannableError(Cause.NEEDS_TRUST, f"The model uses {named}, a {kind} from its author's code; {advice}")
+
+
+def module_class(named: Global, trust: Trust) -> type[nn.Module]:
+    found = (None if trust.covers(named.module) else library_class(named)) or trusted_object(named, trust)
+    if found is None and named.package == "torch":
+        raise UnscannableError(Cause.UNSUPPORTED, f"The layer {named} is not supported; export the model to ONNX.")
+    if not isinstance(found, type) or not issubclass(found, nn.Module):
+        raise needs_trust(named, trust)
+    if issubclass(found, torch.fx.GraphModule | torch.jit.ScriptModule):
+        raise UnscannableError(Cause.UNSAFE, f"{named} would compile source code from the file; nothing was run.")
+    return found

@@ -1,43 +1,53 @@
-"""Builds the network that a bare state_dict belongs to."""
+"""Finds the network that a bare state_dict belongs to, by its name or by the keys and shapes of the weights."""
 
-import inspect
 import json
-import warnings
-from collections.abc import Callable, Iterator, Mapping
-from functools import cache, partial
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import cache, partial, reduce
 from importlib import resources
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from trojscan.base import storage
 from trojscan.base.errors import Cause, UnscannableError
 from trojscan.base.settings import digest
-from trojscan.loading import limits
-from trojscan.loading.allowed import import_trusted
-from trojscan.loading.contents import Weights
+from trojscan.loading import edits, fitting, limits, quantised, state_dicts, user_code, user_sources
+from trojscan.loading.allowed import Trust, import_trusted
+from trojscan.loading.fitting import Architecture, Fit
+from trojscan.loading.loaded import Loaded
+from trojscan.loading.state_dicts import Weights
 from trojscan.zoo.entry import Shape
 
-LIBRARIES = ("torchvision", "timm")
 INDEX_FILE = "architectures.json"
-Factory = Callable[..., nn.Module]
-
-
-def _is_auxiliary(name: str) -> bool:
-    return name.lower().startswith("aux")
-
-
-def _counts(name: str) -> bool:
-    return not name.endswith("num_batches_tracked")
+_SLOW_TO_INITIALISE = ("googlenet", "inception_v3")
+_INT8_NETWORKS = (
+    "resnet18 resnet50 mobilenet_v2 mobilenet_v3_large googlenet inception_v3 resnext101_32x8d resnext101_64x4d "
+    "shufflenet_v2_x0_5 shufflenet_v2_x1_0 shufflenet_v2_x1_5 shufflenet_v2_x2_0"
+).split()
+_COMMON_NETWORKS = "resnet18 resnet34 resnet50 mobilenet_v2 efficientnet_b0 densenet121 vgg16_bn vit_b_16".split()
+_OTHER_TASKS = {
+    "a text model": re.compile(r"word_embeddings|embed_tokens|(^|\.)wte\.|token_embedding"),
+    "an object detector": re.compile(r"(^|\.)(roi_heads|rpn|bbox_predictor|bbox_head|regression_head)\."),
+    "a segmentation model": re.compile(r"(^|\.)(decode_head|segmentation_head)\."),
+}
+# Other text arguments can name files, weights or code to fetch.
+_TEXT_ARGUMENTS = ("global_pool", "act_layer", "norm_layer", "pad_type", "stem_type", "pos_embed", "weight_init")
+_FETCHING_ARGUMENTS = re.compile(r"pretrained|weights|checkpoint|cache|quantize|features_only|scriptable|device")
+_OWN_CLASS = "give its class as `architecture`, like path/to/net.py:Net(classes=10), and pass --trust-code"
 
 
 def signature(weights: Mapping[str, Tensor]) -> str:
-    """The same for any class count: output sizes are left out, and the next layer's inputs repeat the rest."""
-    return digest(
-        sorted(
-            (name, tensor.shape[1:]) for name, tensor in weights.items() if _counts(name) and not _is_auxiliary(name)
-        )
-    )[:12]
+    """Of the trunk alone, and the same for any class count, image size and stem."""
+
+    def sizes(key: str, tensor: Tensor) -> tuple[int, ...]:
+        reads_pixels = tensor.ndim == 4 and tensor.shape[1] <= 4
+        return (len(tensor),) if reads_pixels else () if "pos_embed" in key else tuple(tensor.shape[1:])
+
+    trunk = [(key, tensor) for key, tensor in weights.items() if fitting.counts(key) and not edits.is_head(key)]
+    return digest(sorted((key, sizes(key, tensor)) for key, tensor in trunk))[:12]
 
 
 @cache
@@ -45,97 +55,78 @@ def _index() -> dict[str, list[str]]:
     return json.loads(resources.files(__package__).joinpath(INDEX_FILE).read_text())
 
 
-def factory(architecture: str, trust_code: bool = False) -> Factory:
-    library, _, name = architecture.partition(":")
-    if library not in LIBRARIES and not trust_code:
-        raise UnscannableError(
-            Cause.NEEDS_TRUST, f"Building {architecture} runs that module's code; pass --trust-code."
-        )
-    module = import_trusted(library)
-    if library == "torchvision" and name in module.models.list_models(module.models):
-        slow_to_initialise = {"init_weights": False} if name in ("googlenet", "inception_v3") else {}
-        return partial(module.models.get_model, name, **slow_to_initialise)
-    if library == "timm" and module.is_model(name):
-        return partial(module.create_model, name)
-    if library not in LIBRARIES and callable(getattr(module, name, None)):
-        return getattr(module, name)
+def _check_arguments(arguments: Mapping[str, Any]) -> None:
+    for key, value in arguments.items():
+        values = value if isinstance(value, list | tuple) else [value]
+        kinds = (bool, int, float, type(None), *([str] if key in _TEXT_ARGUMENTS else []))
+        if _FETCHING_ARGUMENTS.search(key) or not all(isinstance(item, kinds) for item in values):
+            raise UnscannableError(Cause.UNSUPPORTED, f"The argument {key[:60]} could fetch files or code; remove it.")
+        if re.search("depth|layers|blocks", key):
+            limits.check("layers", sum(item for item in values if isinstance(item, int | float)), 1000)
+
+
+def from_library(library: str, name: str, arguments: Mapping[str, Any] | None = None, **fixed: Any) -> Architecture:
+    arguments = dict(arguments or {})
+    _check_arguments(arguments)
+    module, label = import_trusted(library), f"{library}:{name}"
+    label += f"({', '.join(f'{key}={value!r}' for key, value in arguments.items())})" if arguments else ""
+    if library == "timm" and ":" not in name and module.is_model(name):
+        return Architecture(label, partial(module.create_model, name, **arguments, **fixed), library)
+    if library == "torchvision":
+        if name in module.models.list_models(module.models) + module.models.list_models(module.models.quantization):
+            fixed |= {"init_weights": False} if name.endswith(_SLOW_TO_INITIALISE) else {}
+            return Architecture(label, partial(module.models.get_model, name, **arguments | fixed), library)
+        if name in module.models.list_models():
+            raise UnscannableError(Cause.OUT_OF_SCOPE, f"{label} is not an image classifier.")
     raise UnscannableError(Cause.ARCHITECTURE, f"{library} has no architecture named {name}; check the spelling.")
 
 
-def _prefix_variants(weights: Weights) -> Iterator[Weights]:
-    """As saved, then the part under each top-level name: a Lightning module keeps its network in an attribute."""
-    yield weights
-    for prefix in list(dict.fromkeys(name.partition(".")[0] + "." for name in weights))[:8]:
-        part = {name.removeprefix(prefix): tensor for name, tensor in weights.items() if name.startswith(prefix)}
-        # What is left out must be bookkeeping, such as a loss's class weights, and never another layer.
-        if all(tensor.ndim < 2 for name, tensor in weights.items() if not name.startswith(prefix)):
-            yield part
+def named(architecture: str, trust: Trust | None = None) -> Architecture:
+    call, library = user_code.parse_call(architecture), architecture.partition(":")[0]
+    if library in user_sources.LIBRARIES:
+        if call.args:
+            raise UnscannableError(Cause.ARCHITECTURE, f"Name each argument of {call.name}, like num_classes=10.")
+        return from_library(library, call.name, call.keywords)
+    home = user_sources.source_file(architecture) or library
+    label = storage.name(home) + architecture.removeprefix(home)
+    if not trust or not trust.architecture_module:
+        raise UnscannableError(Cause.NEEDS_TRUST, f"Building {label} runs that code; pass --trust-code.")
+    module = import_trusted(trust.architecture_module)
+    factory: Any = reduce(lambda owner, name: getattr(owner, name, None), call.name.split("."), module)
+    if not callable(factory):
+        raise UnscannableError(Cause.ARCHITECTURE, f"{storage.name(home)} defines no {call.name}; check the spelling.")
+
+    def make(**sizes: Any) -> nn.Module:
+        with user_code.blamed(f"Building {label}"):
+            built = factory(*call.args, **call.keywords, **sizes)
+        if not isinstance(built, nn.Module):
+            raise UnscannableError(Cause.ARCHITECTURE, f"{label} returns {type(built).__name__}, not a torch module.")
+        return built
+
+    is_open = not call.args and "num_classes" not in call.keywords and fitting.accepts(factory, "num_classes")
+    return Architecture(label, make, takes_class_count=is_open)
 
 
-def skeleton(make: Factory, **arguments: Any) -> nn.Module:
-    """The network without memory for its weights."""
-    with warnings.catch_warnings(action="ignore"):
-        try:
-            with torch.device("meta"):
-                return make(**arguments)
-        except (RuntimeError, NotImplementedError):  # its constructor reads tensor values
-            return make(**arguments)
+def _is_static_int8(weights: Weights) -> bool:
+    return bool(quantised.split_roundings(weights)[1])
 
 
-def _size_arguments(
-    make: Factory, weights: Weights, shape: Shape | None, library: str
-) -> tuple[Weights, dict[str, Any]]:
-    """The weights under the right prefix, and the arguments that make the network's sizes theirs."""
-    expected = skeleton(make).state_dict()
-    weights = max(_prefix_variants(weights), key=lambda variant: len(variant.keys() & expected.keys()))
-    differing = [name for name in expected if name in weights and weights[name].shape != expected[name].shape]
-    arguments: dict[str, Any] = {}
-    for name in differing:
-        found = weights[name].shape
-        if "pos_embed" in name and shape:
-            arguments |= {"img_size": shape[1:]} if library == "timm" else {"image_size": shape[1]}
-        elif found and found[1:] == expected[name].shape[1:]:
-            arguments["num_classes"] = found[0]
-        elif library == "timm" and name == differing[0] and len(found) == 4:
-            arguments["in_chans"] = found[1]
-    if library == "torchvision" and any(map(_is_auxiliary, expected)) and not any(map(_is_auxiliary, weights)):
-        arguments["aux_logits"] = False
-    if library not in LIBRARIES:
-        arguments = {name: value for name, value in arguments.items() if name in inspect.signature(make).parameters}
-    return weights, arguments
+def fill(architecture: str, weights: Weights, shape: Shape | None, trust: Trust) -> Loaded:
+    if architecture.removeprefix("torchvision:") in _INT8_NETWORKS and _is_static_int8(weights):
+        architecture = architecture.replace(":", ":quantized_")
+    found = named(architecture, trust)
+    with user_code.blamed(f"Building {found.name}"):
+        fit = fitting.match(found, weights, shape)
+    return replace(fit.build(), alternatives=fit.alternatives())
 
 
-def fill(make: Factory, weights: Weights, architecture: str, shape: Shape | None = None) -> nn.Module:
-    weights, arguments = _size_arguments(make, weights, shape, architecture.partition(":")[0])
-    expected = {
-        name: tensor.shape for name, tensor in skeleton(make, **arguments).state_dict().items() if _counts(name)
-    }
-    found = {name: tensor.shape for name, tensor in weights.items() if _counts(name)}
-    if problems := (
-        [f"{name} is missing" for name in expected if name not in found]
-        + [f"{name} is not part of it" for name in found if name not in expected]
-        + [
-            f"{name} is {tuple(found[name])}, not {tuple(size)}"
-            for name, size in expected.items()
-            if found.get(name, size) != size
-        ]
-    ):
-        raise UnscannableError(
-            Cause.ARCHITECTURE,
-            f"The weights do not fit {architecture}: {problems[0]} ({len(problems)} differences in all).",
-        )
-    limits.check("weights", sum(size.numel() for size in expected.values()), limits.MAX_FILE_BYTES)
-    with warnings.catch_warnings(action="ignore"), torch.random.fork_rng([]):
-        module = make(**arguments)
-    module.load_state_dict(weights, strict=False)
-    return module.eval()
-
-
-def _agree(modules: Iterator[nn.Module]) -> bool:
+def _agree(fits: list[Fit], shape: Shape | None) -> bool:
     """Whether they compute one function. Libraries list many networks under several names."""
+    modules = (fit.build().module for fit in fits)
     first = next(modules)
-    size = getattr(first, "pretrained_cfg", {}).get("input_size", (3, 224, 224))
-    probe = torch.rand(1, *size, generator=torch.Generator().manual_seed(0))
+    size = shape or getattr(first, "pretrained_cfg", {}).get("input_size", (3, 224, 224))
+    channels = next((weight.shape[1] for weight in first.parameters() if weight.ndim == 4), 3)
+    probe = torch.rand(1, min(channels, 3), *size[1:], generator=torch.Generator().manual_seed(0))
     try:
         with torch.no_grad():
             expected = first(probe)
@@ -144,20 +135,88 @@ def _agree(modules: Iterator[nn.Module]) -> bool:
         return False
 
 
-def recognise(weights: Weights, hint: str | None = None) -> nn.Module:
-    """The torchvision network with these keys and shapes, or else the timm one."""
-    matches = next((names for variant in _prefix_variants(weights) if (names := _index().get(signature(variant)))), [])
-    candidates = [name for name in matches if name.startswith("torchvision:")] or matches
-    candidates = [name for name in candidates if name.partition(":")[2] == hint] or candidates
-    if not candidates:
+def _fits(names: Iterable[str], weights: Weights, shape: Shape | None) -> list[Fit]:
+    """Those that need the fewest edits. If none fits, the first one's reason is raised."""
+    fits, refusals = [], []
+    for name in names:
+        try:
+            fits.append(fitting.match(named(name), weights, shape))
+        except UnscannableError as refusal:
+            refusals.append(refusal)
+        except (TypeError, AssertionError, ValueError):  # it cannot be built at this image size
+            refusals.append(UnscannableError(Cause.INPUT, f"{name} cannot take that `input_shape`; check it."))
+    if not fits:
+        first = refusals[0]
+        advice = f" If it is your own network, {_OWN_CLASS}." if first.cause == Cause.ARCHITECTURE else ""
+        raise UnscannableError(first.cause, first.reason + advice)
+    return [fit for fit in fits if fit.edit_count == min(other.edit_count for other in fits)]
+
+
+@cache
+def _trunk(name: str) -> dict[str, torch.Size]:
+    shapes = fitting.shapes_of(fitting.skeleton(named(name).make))
+    return {key: size for key, size in shapes.items() if len(size) > 1 and not edits.is_head(key)}
+
+
+def _resembling(names: Iterable[str], weights: Weights) -> Iterator[tuple[float, str]]:
+    """The share of each trunk's layers that it has in common with the weights."""
+    options = list(state_dicts.variants(weights))
+    for name in names:
+        trunk, best = _trunk(name), 0.0
+        for option in options:
+            layers = {key for key in state_dicts.matrices(option) if not edits.is_head(key)}
+            alike = sum(option[key].shape == trunk[key] for key in layers & trunk.keys())
+            best = max(best, alike / len(layers | trunk.keys()))
+        yield best, name
+
+
+def _nearest(weights: Weights) -> str:
+    for task, pattern in _OTHER_TASKS.items():
+        if key := next(filter(pattern.search, weights), None):
+            raise UnscannableError(Cause.OUT_OF_SCOPE, f"These are weights of {task} ({key[:80]}), not a classifier.")
+    int8 = _is_static_int8(weights)
+    names = [f"quantized_{name}" for name in _INT8_NETWORKS] if int8 else _COMMON_NETWORKS
+    share, name = 0.0, ""
+    if len(state_dicts.matrices(weights)) > 8:  # none of them is as small
+        for option in _resembling((f"torchvision:{name}" for name in names), weights):
+            share, name = max((share, name), option)
+            if share == 1:
+                break
+    if share < 0.5:
         raise UnscannableError(
             Cause.ARCHITECTURE,
             f"These are bare weights of no torchvision or timm network (first key {next(iter(weights), '')[:80]}); "
-            "name its `architecture`, as package.module:factory with --trust-code.",
+            f"{_OWN_CLASS}. For a Hugging Face model, give its folder as `uri`.",
         )
-    if len(candidates) > 1 and not _agree(fill(factory(name), weights, name) for name in candidates):
+    return name
+
+
+def _built(name: str, weights: Weights, shape: Shape | None) -> Loaded:
+    return _fits([name], weights, shape)[0].build()
+
+
+def recognise(weights: Weights, shape: Shape | None = None, hint: str | None = None) -> Loaded:
+    """The torchvision network with these keys and shapes, or else the timm one."""
+    signatures = (signature(quantised.split_roundings(option)[0]) for option in state_dicts.variants(weights))
+    matches = next(filter(None, map(_index().get, signatures)), None) or [_nearest(weights)]
+    preferred = [name for name in matches if name.startswith("torchvision:")] or matches
+    preferred = [name for name in matches if name.partition(":")[2] == hint][:1] or preferred
+    try:
+        first, *rest = fits = _fits(preferred, weights, shape)
+    except UnscannableError as refusal:
+        if refusal.cause != Cause.ARCHITECTURE or preferred == matches:
+            raise
+        first, *rest = fits = _fits(preferred := matches, weights, shape)
+    rivals = [fit.architecture.name for fit in fits] if rest and not _agree(fits, shape) else []
+    if rivals and not first.has_statistics:
         raise UnscannableError(
-            Cause.ARCHITECTURE,
-            f"The weights fit several networks: {', '.join(candidates)}; name one as `architecture`.",
+            Cause.ARCHITECTURE, f"The weights fit several networks: {', '.join(rivals)}; name one as `architecture`."
         )
-    return fill(factory(candidates[0]), weights, candidates[0])
+    twin = first.architecture.name.replace("torchvision:", "timm:")
+    others = [name for name in matches if name not in preferred and name != twin and first.has_statistics]
+    alternatives = [
+        *(fit.build for fit in rest if rivals),
+        *first.alternatives(),
+        *(partial(_built, name, weights, shape) for name in others),
+    ]
+    return replace(first.build(), alternatives=alternatives, rivals=rivals)

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from trojscan.base.errors import Cause, UnscannableError, describe
-from trojscan.loading.checkpoints import Loaded
+from trojscan.loading.loaded import Loaded
 from trojscan.zoo.columns import MAX_SIDE
 from trojscan.zoo.entry import Shape
 
@@ -16,6 +16,8 @@ def _failure(loaded: Loaded, shape: Shape, batch: int = 2) -> Exception | None:
     try:
         with torch.no_grad():
             output = loaded.module(torch.zeros(loaded.fixed_batch or batch, *shape))
+    except UnscannableError:
+        raise
     except Exception as error:  # layers report a wrong size with many kinds of error
         return error
     if isinstance(output, torch.Tensor) and output.ndim == 2 and len(output) != (loaded.fixed_batch or batch):

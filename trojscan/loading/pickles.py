@@ -1,6 +1,7 @@
 """Reads a pickle as a description. Nothing that it names is imported, looked up or called."""
 
 import pickletools
+from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import IO, Any
 
@@ -12,6 +13,9 @@ _LITERALS = frozenset(
     "BYTEARRAY8 UNICODE SHORT_BINUNICODE BINUNICODE BINUNICODE8 FLOAT BINFLOAT".split()
 )
 _RENAMED_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
+# The unpickler calls these on the object that it is filling, even where they are that object's own attributes.
+_FILLING_METHODS = frozenset({"__setstate__", "__setitem__", "__class__", "append", "extend", "add"})
+_DICT_METHODS = frozenset(dir(OrderedDict)) | _FILLING_METHODS
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,10 @@ class Global:
 
     def __str__(self) -> str:
         return f"{self.module}.{self.name}"
+
+    @property
+    def package(self) -> str:
+        return self.module.partition(".")[0]
 
 
 @dataclass(eq=False, repr=False)
@@ -33,6 +41,10 @@ class Record:
     state: Any = None
     entries: dict[Any, Any] = field(default_factory=dict)
     items: list[Any] = field(default_factory=list)
+
+    @property
+    def is_layer(self) -> bool:
+        return isinstance(self.state, dict) and isinstance(self.state.get("_modules"), dict)
 
 
 @dataclass(eq=False, repr=False)
@@ -55,7 +67,10 @@ class Reader:
     def __init__(self) -> None:
         self.globals: dict[Global, None] = {}
         self.records: list[Record] = []
+        self.called: list[Any] = []  # what unpickling could call, other than the makers of `records`
+        self.replaced_methods: list[str] = []
         self.persistents: list[Persistent] = []
+        self.embeds_code = False
         self._operations = 0
 
     def read(self, stream: IO[bytes]) -> Any:
@@ -115,10 +130,7 @@ class Reader:
                 stack.append(self._record(maker, tuple(marked), called=True))
             case "BUILD":
                 state = stack.pop()
-                if isinstance(stack[-1], Record):
-                    stack[-1].state = state
-                elif not isinstance(stack[-1], dict):
-                    raise ValueError("state is set on something that is not an object")
+                self._set_state(stack[-1], state)
             case "BINPERSID":
                 stack.append(self._persistent(stack.pop()))
             case "POP":
@@ -130,11 +142,22 @@ class Reader:
             case _:
                 raise ValueError(f"the pickle instruction {name} is not supported")
 
+    def _set_state(self, target: Any, state: Any) -> None:
+        methods = _DICT_METHODS if isinstance(target, dict) else _FILLING_METHODS
+        for part in state[:2] if isinstance(state, tuple) else (state,):
+            if isinstance(part, dict):
+                self.replaced_methods += [name for name in methods if isinstance(part.get(name), Global | Record)]
+        if isinstance(target, Record) and target.state is None:
+            target.state = state
+        elif not isinstance(target, dict):
+            raise ValueError("state is set twice, or on something that is not an object")
+
     def _global(self, module: Any, name: Any) -> Global:
         if not isinstance(module, str) or not isinstance(name, str):
             raise ValueError("a global's name is not text")
         found = Global(_RENAMED_MODULES.get(module, module)[:200], name[:200])
         self.globals[found] = None
+        self.embeds_code |= found.package == "cloudpickle"
         return found
 
     def _persistent(self, key: Any) -> Any:
@@ -146,15 +169,30 @@ class Reader:
         return self.persistents[-1]
 
     def _record(self, maker: Any, args: Any, called: bool) -> Any:
+        if isinstance(maker, Record) and maker.maker.package == "cloudpickle" and maker.maker.name == "_builtin_type":
+            maker = maker.maker  # the type of a piece of embedded code
+        if isinstance(maker, Record):
+            self.called.append(maker)
         if not isinstance(maker, Global) or not isinstance(args, tuple):
             raise ValueError("the pickle calls something that is not a class or function")
+        first = args[0] if args else None
         if str(maker) == "collections.OrderedDict":
-            pairs = args[0] if args else []
+            pairs = first.items() if isinstance(first, dict) else first or []
             self._operations += len(pairs)
             return {_key(key): value for key, value in pairs}
         if str(maker) in ("builtins.set", "builtins.frozenset", "torch.Size"):
-            return args[0] if args else []
+            return first if args else []
         if str(maker) == "copyreg._reconstructor":
-            return self._record(args[0], (), called=False) if isinstance(args[0], Global) else None
+            if args[1] not in (Global("builtins", "object"), Global("builtins", "dict")):
+                self.called.append(args[1])
+            return self._record(first, (), called=False)
+        if str(maker) == "builtins.getattr" and first == Global("torch._C", "_VariableFunctionsClass"):
+            return self._global("torch", args[1])  # how functions such as torch.relu are pickled
+        if maker.package == "cloudpickle" and maker.name == "_make_skeleton_class":
+            return self._global("__main__", args[1])  # a class that is stored with its code
+        if maker.package == "cloudpickle" and maker.name == "_function_setstate":
+            self._set_state(first, args[1][1]["__name__"])  # all that is kept of an embedded function
+        if maker.name.startswith("_rebuild_from_type"):
+            self.called.append(args[0])
         self.records.append(Record(maker, args, called))
         return self.records[-1]

@@ -1,20 +1,20 @@
-"""Tensors and modules from the files of `torch.save` and `pickle.dump`, built without running any of their code."""
+"""The files of `torch.save` and `pickle.dump` as descriptions and tensors, read without running any of their code."""
 
 import io
 import math
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from trojscan.base.errors import Cause, UnscannableError
-from trojscan.loading import allowed, limits
-from trojscan.loading.old_releases import upgrade
-from trojscan.loading.pickles import Global, Persistent, Reader, Record
+from trojscan.loading import hostility, limits, quantised
+from trojscan.loading.allowed import Trust
+from trojscan.loading.pickles import Persistent, Reader, Record
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _STORAGE_TYPES = {
@@ -29,6 +29,10 @@ _STORAGE_TYPES = {
     "ByteStorage": torch.uint8,
     "UntypedStorage": torch.uint8,
     "BoolStorage": torch.bool,
+    "ComplexFloatStorage": torch.complex64,
+    "QInt8Storage": torch.int8,
+    "QUInt8Storage": torch.uint8,
+    "QInt32Storage": torch.int32,
 }
 
 
@@ -51,7 +55,7 @@ def _member(archive: zipfile.ZipFile, name: str) -> bytes:
 
 
 def is_layer(value: Any) -> bool:
-    return isinstance(value, Record) and isinstance(value.state, dict) and isinstance(value.state.get("_modules"), dict)
+    return isinstance(value, Record) and (value.is_layer or quantised.is_quantised_layer(value.maker))
 
 
 def is_tensor(value: Any) -> bool:
@@ -59,33 +63,37 @@ def is_tensor(value: Any) -> bool:
 
 
 class TorchFile:
-    """`root` describes the saved object; `build` turns any part of it into the real thing."""
+    """`root` describes the saved object; `tensor` turns the description of a tensor into the real thing."""
 
-    def __init__(self, content: bytes, trusted_modules: Sequence[str] = ()) -> None:
+    def __init__(self, content: bytes, trust: Trust | None = None) -> None:
+        self.trust = trust or Trust()
         self._reader = Reader()
-        self._trusted_modules = trusted_modules
         self._room = limits.unpacked_room(len(content))
         self._tensor_bytes = 0
-        self._built: dict[int, Any] = {}
-        self._layer_counts: dict[int, int] = {}
+        self._tensors: dict[Record, Tensor] = {}
         self._storages: dict[int, Callable[[], Tensor]] = {}
         try:
             self.root = self._read_archive(content) if content.startswith(b"PK") else self._read_stream(content)
-            self._nested = {
-                record: self._read_stream(self._bytes(record.args[0]))
-                for record in list(self._reader.records)
-                if record.maker.name == "_load_from_bytes"
-            }
+            self._nested = {}
+            for record in self._reader.records:  # it grows meanwhile, by the records of the nested streams
+                if record.maker.name == "_load_from_bytes":
+                    nested = self._bytes(record.args[0])
+                    self._spend(len(nested))
+                    self._nested[record] = self._read_stream(nested)
         finally:
             # A pickle runs as it is read, so a broken one is as hostile as its first part.
-            self.foreign_classes = allowed.foreign_classes(self._reader, trusted_modules)
+            hostility.check(self._reader, self.trust)
+
+    @property
+    def embeds_code(self) -> bool:
+        return self._reader.embeds_code
 
     def _read_archive(self, content: bytes) -> Any:
         archive = open_archive(content)
         folder = archive.namelist()[0].partition("/")[0]
         root = self._reader.read(io.BytesIO(_member(archive, f"{folder}/data.pkl")))
         if f"{folder}/byteorder" in archive.namelist() and _member(archive, f"{folder}/byteorder") != b"little":
-            raise ValueError("big-endian checkpoints are not supported")
+            raise UnscannableError(Cause.UNSUPPORTED, "The file was saved on a big-endian machine; save it again.")
         self._attach(self._reader.persistents, lambda key: _member(archive, f"{folder}/data/" + key))
         return root
 
@@ -93,7 +101,11 @@ class TorchFile:
         stream, known = io.BytesIO(content), len(self._reader.persistents)
         first = self._reader.read(stream)
         if first != _LEGACY_MAGIC:
-            return first
+            # Further pickles may follow, for a program that loads again.
+            more = [first]
+            while content[stream.tell() : stream.tell() + 1] == b"\x80":
+                more.append(self._reader.read(stream))
+            return first if len(more) == 1 else more
         _, _, root, keys = (self._reader.read(stream) for _ in range(4))
         storages = self._reader.persistents[known:]
         widths = {storage.key[2]: _STORAGE_TYPES[storage.key[1].name].itemsize for storage in storages}
@@ -113,90 +125,60 @@ class TorchFile:
         for storage in storages:
             self._storages[id(storage)] = partial(load, storage.key[2])
 
-    def build(self, value: Any, depth: int = 0) -> Any:
-        if not isinstance(value, dict | list | tuple | Record | Global | Persistent):
-            return value
-        limits.check("nesting", depth, limits.MAX_NESTING)
-        if id(value) not in self._built:
-            self._built[id(value)] = self._build(value, depth + 1)
-        return self._built[id(value)]
+    def _spend(self, count: int) -> None:
+        self._tensor_bytes += count
+        limits.check("bytes of tensors", self._tensor_bytes, self._room)
 
-    def _build(self, value: Any, depth: int) -> Any:
-        if isinstance(value, dict):
-            return {key: self.build(item, depth) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return type(value)(self.build(item, depth) for item in value)
-        if isinstance(value, Global):
-            dtype = vars(torch).get(value.name) if value.module == "torch" else None
-            return dtype if isinstance(dtype, torch.dtype) else allowed.activation_function(value) or value
-        if isinstance(value, Persistent):
-            raw, dtype = self._storages[id(value)](), _STORAGE_TYPES[value.key[1].name]
-            return raw.view(dtype) if len(raw) else torch.empty(0, dtype=dtype)
-        if value in self._nested:
-            return self.build(self._nested[value], depth)
-        if is_tensor(value):
-            return self._tensor(value, depth)
-        if str(value.maker) == "timm.layers.format.Format":
-            return value.args[0]  # an enumeration of strings, which compares equal to them
-        return self._layer(value, depth) if is_layer(value) else value
+    def _spend_on(self, shape: Any) -> None:
+        if len(shape) > 16 or not all(type(size) is int and size >= 0 for size in shape):
+            raise ValueError("a tensor's shape is not a short list of whole numbers")
+        self._spend(4 * math.prod(shape))
 
     def _bytes(self, value: Any) -> bytes:
         """Protocol 2 spells bytes as a call that encodes text."""
         value = value.args[0] if isinstance(value, Record) and value.maker.name == "encode" else value
         return value.encode("latin-1") if isinstance(value, str) else bytes(memoryview(value))
 
-    def _tensor(self, record: Record, depth: int) -> Tensor:
-        kind, args = record.maker.name.removeprefix("_rebuild_"), record.args
+    def _storage(self, value: Any) -> Tensor:
+        value = self._nested[value] if isinstance(value, Record) else value
+        raw, dtype = self._storages[id(value)](), _STORAGE_TYPES[value.key[1].name]
+        return raw.view(dtype) if len(raw) else torch.empty(0, dtype=dtype)
+
+    def tensor(self, record: Record) -> Tensor:
+        """Dense, and in float32 unless it holds integers."""
+        if record not in self._tensors:
+            found = self._tensor(record.maker.name.removeprefix("_rebuild_"), record.args)
+            self._tensors[record] = (found.float() if found.is_floating_point() else found).contiguous()
+        return self._tensors[record]
+
+    def _tensor(self, kind: str, args: tuple[Any, ...]) -> Tensor:
         if kind.startswith("from_type"):
-            return self._tensor(Record(args[0], args[2], True), depth + 1)
+            return self.tensor(Record(args[0], args[2], True))
         if kind == "device_tensor_from_numpy":
             _, shape, dtype, _, raw = args[0].state
             return torch.from_numpy(np.frombuffer(self._bytes(raw), "<" + dtype.args[0]).reshape(shape).copy())
-        source: Tensor = self.build(args[0], depth)
-        if not kind.startswith("tensor"):
-            return source.detach()
+        if kind == "meta_tensor_no_storage":
+            raise UnscannableError(Cause.CORRUPT, "The file was saved from the meta device, and holds no weights.")
+        if kind == "sparse_tensor":
+            return self._dense(args[0].args[0], args[1])
+        if "tensor" not in kind or kind.startswith("device"):
+            return self.tensor(args[0])
         offset, shape, strides = args[1:4]
-        if len(shape) > 16 or not all(type(size) is int for size in shape):
-            raise ValueError("a tensor's shape is not a short list of whole numbers")
-        self._tensor_bytes += 4 * math.prod(shape)
-        limits.check("bytes of tensors", self._tensor_bytes, self._room)
-        source = source.view(self.build(args[6])) if kind == "tensor_v3" else source
+        self._spend_on(shape)
+        source = self._storage(args[0])
+        source = source.view(vars(torch)[args[6].name]) if kind == "tensor_v3" else source
         tensor = source.as_strided(shape, strides, offset)
-        return (tensor.float() if tensor.is_floating_point() else tensor).contiguous()
+        if kind == "qtensor":
+            return quantised.dequantised(tensor, *(self.tensor(v) if is_tensor(v) else v for v in args[4]))
+        return tensor
 
-    def _layer(self, record: Record, depth: int) -> nn.Module:
-        kind = allowed.module_class(record.maker, self._trusted_modules)
-        if kind is None:
-            raise UnscannableError(
-                Cause.NEEDS_TRUST,
-                f"The model is made of {record.maker}, a class from its author's code; if you trust that code, "
-                "pass --trust-code and name its module with --trust-module.",
-            )
-        if any(record.state.get(hooks) for hooks in ("_forward_hooks", "_forward_pre_hooks")):
-            raise UnscannableError(
-                Cause.UNSAFE,
-                f"A {kind.__name__} layer stores forward hooks, which were not run and could hide a trojan.",
-            )
-        module = kind.__new__(kind)
-        nn.Module.__init__(module)
-        internals = set(vars(module)) | {"_compiled_call_impl"}
-        state = self.build(record.state, depth)
-        if shadowing := [name for name in state if name not in internals and callable(getattr(kind, name, None))]:
-            raise UnscannableError(
-                Cause.UNSAFE, f"The file replaces the method {kind.__name__}.{shadowing[0]}; nothing was run."
-            )
-        parameters = {
-            name: None if tensor is None else nn.Parameter(tensor, requires_grad=False)
-            for name, tensor in state.get("_parameters", {}).items()
-        }
-        kept = {
-            name: value for name, value in state.items() if name not in internals or name in ("_modules", "_buffers")
-        }
-        module.__setstate__(kept | {"_parameters": parameters})
-        upgrade(module)
-        # Layers may be shared, so a small file can describe an enormous tree.
-        self._layer_counts[id(module)] = 1 + sum(
-            self._layer_counts.get(id(child), 0) for child in module._modules.values()
-        )
-        limits.check("layers", self._layer_counts[id(module)], limits.MAX_MODULES)
-        return module.module if isinstance(module, nn.DataParallel) else module
+    def _dense(self, layout: str, data: tuple[Any, ...]) -> Tensor:
+        parts = [self.tensor(part) for part in data if is_tensor(part)]
+        shape = data[len(parts)]
+        self._spend_on(shape)
+        if layout == "torch.sparse_coo":
+            return torch.sparse_coo_tensor(parts[0], parts[1], shape, check_invariants=True).to_dense()
+        kind = vars(torch)[layout.removeprefix("torch.")]
+        return torch.sparse_compressed_tensor(
+            parts[0], parts[1], parts[2], shape, layout=kind, check_invariants=True
+        ).to_dense()

@@ -14,7 +14,7 @@ from trojscan.base import storage
 
 LIBRARIES = ("torchvision", "timm")
 CODE_PREFIX = "<code>/"  # marks a source file among the files of a model
-_NEVER_THE_USERS = sys.stdlib_module_names | {"trojscan", "torch", "numpy", "transformers", *LIBRARIES}
+RESERVED_NAMES = sys.stdlib_module_names | {"__main__", "trojscan", "torch", "numpy", "transformers", *LIBRARIES}
 _SOURCE_FILE = re.compile(r"(.+?\.py):[A-Za-z_][\w.]*\s*(\(.*\))?\s*", re.DOTALL)
 
 
@@ -61,7 +61,7 @@ def _with_imports(files: dict[str, str], roots: list[str]) -> dict[str, str]:
     while waiting:
         name = waiting.pop()
         for dotted in _imports(found[name], name):
-            if dotted[0] in _NEVER_THE_USERS or f"{dotted[0]}/__init__.py" in found:
+            if dotted[0] in RESERVED_NAMES or f"{dotted[0]}/__init__.py" in found:
                 continue
             more = next((files for root in roots if (files := _files_of(dotted, root))), {})
             waiting += [name for name in more if name not in found]
@@ -82,10 +82,13 @@ def files_of_script(location: str) -> dict[str, str]:
 def files_of_module(module: str) -> dict[str, str]:
     """The same for a module on Python's path or in the working directory. Empty if there is none."""
     top = module.partition(".")[0]
-    if top in _NEVER_THE_USERS or not top.isidentifier():
+    if top in RESERVED_NAMES or not top.isidentifier():
         return {}
     importlib.invalidate_caches()
-    spec = PathFinder.find_spec(top, [*sys.path, os.getcwd()]) or importlib.util.find_spec(top)
+    # A module that was made in memory has no specification to find.
+    spec = PathFinder.find_spec(top, [*sys.path, os.getcwd()]) or (
+        getattr(sys.modules[top], "__spec__", None) if top in sys.modules else importlib.util.find_spec(top)
+    )
     places = (spec.submodule_search_locations or [spec.origin or ""]) if spec else []
     for root in (os.path.dirname(os.path.abspath(place)) for place in places):
         if files := _files_of(module.split("."), root):
