@@ -7,7 +7,10 @@ from PIL import Image
 from torch import nn
 
 import trojscan
+from trojscan.network.classifier import Classifier
 from trojscan.zoo.entry import Preprocessing
+from trojscan.zoo.example_files import list_examples
+from trojscan.zoo.examples import natural_shape, read_examples
 from trojscan.zoo.listing import folder_manifest, list_zoo
 
 ROUNDS = {
@@ -46,13 +49,15 @@ def build_round(root, number):
 
 
 @pytest.mark.parametrize("number", ROUNDS)
-def test_each_trojai_round_scans_without_a_manifest(tmp_path, number):
-    _, examples = build_round(tmp_path / "round", number)
+def test_each_trojai_round_is_read_without_a_manifest(tmp_path, number):
+    model, examples = build_round(tmp_path / "round", number)
     (entry,) = list_zoo(str(tmp_path / "round"))
     assert (entry.model_id, entry.label, entry.examples) == ("id-00000007", 1, str(examples))
     assert entry.preprocessing == ROUNDS[number][3]
-    verdicts = trojscan.scan(tmp_path / "round", tmp_path / "run", workers=0, methods="head")
-    assert verdicts.verdict[0] != "unscanned"
+    files = {name: (examples / name).read_bytes() for name in list_examples(entry.examples)[1]}
+    read = read_examples(files, natural_shape(files, entry.preprocessing), entry.preprocessing)
+    classifier = Classifier(torch.load(model, weights_only=False), read.pixels.shape[1:], entry.preprocessing)
+    assert classifier.logits(torch.from_numpy(read.pixels)).argmax(1).tolist() == read.labels.tolist()
 
 
 def test_a_round_on_s3(tmp_path, s3):
