@@ -11,4 +11,9 @@ def scan_on_this_cluster(*fixed: str) -> None:
     # `ray job submit` sets the variable; `ray submit` runs on a head node, where the launcher left this file.
     on_head = os.path.exists(os.path.expanduser("~/ray_bootstrap_config.yaml"))
     address = os.environ.get("RAY_ADDRESS") or ("auto" if on_head else None)
-    main(["scan", *(["--address", address] if address else []), *fixed, *sys.argv[1:]])
+    try:
+        main(["scan", *(["--address", address] if address else []), *fixed, *sys.argv[1:]])
+    except SystemExit as end:
+        if address:  # both of Ray's commands exit with 1 for any status but 0
+            print(f"trojscan scan ended with status {end.code}", flush=True)
+        raise

@@ -1,4 +1,4 @@
-"""Runs inside a network namespace: S3, a head and two GPU nodes, and a scan that loses an actor, a node and its driver.
+"""Runs inside a network namespace: S3, a head and two nodes, and a scan that loses an actor, a node and its driver.
 
 Arguments: the zoo's folder and a scratch folder, where it leaves the verdicts of each scan.
 """
@@ -8,51 +8,25 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
+import pandas as pd
 import s3fs
+from sandbox import OBJECT_STORE_BYTES, RAY, enter, start_head, submit, wait_for
 
 ZOO, SCRATCH = map(Path, sys.argv[1:])
-RAY = str(Path(sys.executable).with_name("ray"))
-JOBS = Path(__file__).parents[2] / "ray_jobs"
-# Everything that `ray start` needs to stay on this machine.
-os.environ.update(
-    HOME=str(SCRATCH),
-    RAY_AUTH_MODE="token",
-    RAY_AUTH_TOKEN="drill" * 8,
-    RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9",
-    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
-    RAY_USAGE_STATS_ENABLED="0",
-    RAY_health_check_period_ms="1000",
-    AWS_EC2_METADATA_DISABLED="true",
-    AWS_ENDPOINT_URL="http://127.0.0.1:5000",
-    PATH=f"{Path(sys.executable).parent}:{os.environ['PATH']}",
-)
-(SCRATCH / "ray_bootstrap_config.yaml").write_text("{}")
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 180
-    while not (result := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.2)
-    return result
+enter(SCRATCH)
+os.environ.update(RAY_health_check_period_ms="1000", AWS_ENDPOINT_URL="http://127.0.0.1:5000")
 
 
 def pids(pattern):
     return [int(pid) for pid in subprocess.run(["pgrep", "-f", pattern], capture_output=True).stdout.split()]
 
 
-def submit(script, *arguments):
-    command = [RAY, "job", "submit", "--address", "http://127.0.0.1:8265", "--", "python", JOBS / script, *arguments]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-
-
 def start_node(name, address):
     """Each node has a disk of its own, without the driver's files."""
-    start = f"{RAY} start --address 127.0.0.1:6379 --node-name {name} --num-cpus 1 --num-gpus 1"
-    start += f" --object-store-memory 100000000 --node-ip-address {address}"
+    start = f"{RAY} start --address 127.0.0.1:6379 --node-name {name} --num-cpus 1 --num-gpus 0"
+    start += f" --object-store-memory {OBJECT_STORE_BYTES} --node-ip-address {address}"
     # Ray lets no node join while this is 0. The namespace, which has only loopback, keeps it local instead.
     joining = os.environ | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
     subprocess.run(["unshare", "--mount", "sh", "-c", f"mount -t tmpfs none {ZOO} && {start}"], check=True, env=joining)
@@ -67,15 +41,14 @@ def measured():
 
 
 subprocess.Popen([sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", "5000"], stderr=subprocess.DEVNULL)
-head = ["--head", "--num-cpus", "0", "--object-store-memory", "100000000", "--dashboard-host", "127.0.0.1"]
-subprocess.run([RAY, "start", *head, "--disable-usage-stats"], check=True)
+start_head("--num-gpus=0")
 start_node("first", "127.0.0.2")
 start_node("second", "127.0.0.3")
 s3 = s3fs.S3FileSystem(use_listings_cache=False)
 s3.mkdir("bucket")
 s3.put(str(ZOO), "bucket/zoo", recursive=True)
 
-scan = ["s3://bucket/zoo/manifest.csv", "--out", "s3://bucket/run", "--methods", "inversion", "--seed", "1"]
+scan = ["s3://bucket/zoo/manifest.csv", "--out", "s3://bucket/run", "--seed", "1"]
 job = submit("scan_zoo.py", *scan)
 wait_for(measured)
 os.kill(wait_for(lambda: pids("^ray::_Host"))[0], signal.SIGKILL)
@@ -91,17 +64,9 @@ logs["resumed"] = submit("scan_zoo.py", *scan).communicate()[0]
 s3.get("bucket/run/verdicts.parquet", str(SCRATCH / "resumed.parquet"))
 s3.get("bucket/run/features", str(SCRATCH / "features"), recursive=True)
 
-local = [
-    ZOO / "manifest.csv",
-    "--out",
-    SCRATCH / "local",
-    "--methods",
-    "head",
-    "--effort",
-    "quick",
-    "--gpu-share",
-    "0.5",
-]
+one = pd.read_csv(ZOO / "manifest.csv").iloc[0]
+local = [ZOO / one.uri, "--examples", ZOO / one.examples, "--mean", str(one["mean"]), "--std", str(one["std"])]
+local += ["--out", SCRATCH / "local", "--effort", "quick"]
+logs["no card"] = submit("scan_zoo.py", *local, "--gpu-share", "0.5").communicate()[0]
 logs["local"] = submit("nightly_audit.py", *local).communicate()[0]
-logs["round"] = submit("trojai_round.py", *local).communicate()[0]
 (SCRATCH / "logs.json").write_text(json.dumps(logs))

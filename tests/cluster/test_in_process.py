@@ -98,3 +98,19 @@ def test_jobs_without_tasks_start_neither_ray_nor_a_worker(monkeypatch):
         with pool.workers(execution) as run:
             run(Recorder(""), started.append)
     assert not started
+
+
+def test_a_stated_gpu_share_is_honoured(monkeypatch):
+    def refuse():
+        raise TrojscanError("the driver is too old")
+
+    class Placed(Echo):
+        def __init__(self, place):
+            self.perform = lambda *_: place.device
+
+    monkeypatch.setattr(hardware, "local_device", lambda: "cuda")
+    monkeypatch.setattr(hardware, "require_gpu", refuse)
+    pool.run_job(job := Recorder("a"), Placed, Execution(workers=0, gpu_share=0))
+    assert job.outcomes == [("a", "cpu")]
+    with pytest.raises(TrojscanError, match="the driver is too old"):
+        pool.run_job(Recorder("a"), Placed, Execution(workers=0, gpu_share=1))

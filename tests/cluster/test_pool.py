@@ -1,4 +1,3 @@
-import math
 import os
 import re
 import shutil
@@ -6,37 +5,21 @@ import signal
 import subprocess
 import sys
 import time
-from collections import deque
 
 import pytest
+from recorder import Recorder
 
 from trojscan import TrojscanError
 from trojscan.base.settings import Execution
-from trojscan.cluster.capacity import plan_capacity
-from trojscan.cluster.pool import run_job
+from trojscan.cluster.capacity import Capacity, machine_capacity
+from trojscan.cluster.pool import workers
+from trojscan.cluster.work import WorkerLost
 
 
-class Recorder:
-    def __init__(self, tasks):
-        self.tasks, self.outcomes = deque(tasks), []
-
-    def fetched(self, task, summary):
-        return "go"
-
-    def performed(self, task, result):
-        self.outcomes.append((task, result))
-
-    def failed(self, task, cause, reason):
-        self.outcomes.append((task, cause))
-
-    def tick(self):
-        pass
-
-
-def test_a_bad_task_costs_itself_alone(tmp_path):
+def test_a_bad_task_costs_itself_alone_and_a_second_job_shares_the_session(tmp_path):
     class Unruly:  # defined here so that it travels to the actors by value
         def __init__(self, place):
-            pass
+            self.broken = False
 
         def fetch(self, task):
             if task == "dies fetching":
@@ -44,34 +27,76 @@ def test_a_bad_task_costs_itself_alone(tmp_path):
             return None, task
 
         def perform(self, task, order):
-            if task == "dies" or (task == "dies once" and not (tmp_path / "died").exists()):
-                (tmp_path / "died").touch(exist_ok=True)
+            with open(tmp_path / task, "a") as tries:
+                print(os.getpid(), file=tries)
+            first = len(tried(task)) == 1
+            if task == "dies" or (task == "dies once" and first):
                 os.kill(os.getpid(), signal.SIGKILL)
+            self.broken |= task == "breaks" or (task == "breaks once" and first)
+            if self.broken:
+                raise WorkerLost("an illegal memory access")
             time.sleep(600 if task == "hangs" else 0.2)
-            return os.environ["HOME"]
+            return os.environ["HOME"], os.getppid()  # the parent is the session's raylet
 
-    job = Recorder(["dies once", "a", "hangs", "b", "dies", "c", "dies fetching", "d"])
-    run_job(job, Unruly, Execution(workers=2, timeout=3))
-    expected = dict.fromkeys(["a", "b", "c", "d", "dies once"], os.environ["HOME"])
-    assert sorted(job.outcomes) == sorted(
-        (expected | {"hangs": "timeout", "dies": "crash", "dies fetching": "crash"}).items()
-    )
+    def tried(task):
+        return (tmp_path / task).read_text().split()
+
+    first = Recorder(["dies once", "a", "hangs", "b", "dies", "c", "dies fetching", "d"])
+    second = Recorder(["breaks", "e", "breaks once", "f", "g", "h"])
+    with workers(Execution(workers=2, timeout=5)) as run:
+        run(first, Unruly)
+        run(second, Unruly)
+    sound = dict(first.outcomes)["a"]
+    assert sound[0] == os.environ["HOME"]
+    expected = dict.fromkeys([*"abcdefgh", "dies once", "breaks once"], sound)
+    expected |= {"hangs": "timeout", "dies": "crash", "dies fetching": "crash", "breaks": "crash"}
+    assert sorted(first.outcomes + second.outcomes) == sorted(expected.items())
+    assert second.reasons == {"breaks": "Its worker's device failed (an illegal memory access)."}
+    assert len(set(tried("breaks"))) == len(tried("breaks")) == 2
+    assert [len(tried(task)) for task in "efgh"] == [1] * 4
 
 
-def test_capacity_counts_nodes_that_the_autoscaler_could_add():
-    nodes = [({"CPU": 0}, 1), ({"CPU": 8, "GPU": 2}, 5)]
-    assert plan_capacity(nodes, None, 1000).workers == 10
-    assert plan_capacity(nodes, 0.3, 1000).workers == 30
-    assert plan_capacity(nodes, 0, 1000).workers == 40
-    assert plan_capacity([({"GPU": 1}, math.inf)], None, 7).workers == 7
-    with pytest.raises(TrojscanError, match=r"0\.5 GPU, and no node"):
-        plan_capacity([({"CPU": 8}, 3), ({"GPU": 1}, 0)], 0.5, 10)
+def test_a_worker_that_cannot_start_is_left_out_unless_all_are_like_it(tmp_path):
+    class Choosy:
+        def __init__(self, place):
+            try:
+                (tmp_path / "the only good card").touch(exist_ok=False)
+            except FileExistsError:
+                with open(tmp_path / "refusals", "a") as refusals:
+                    refusals.write("x")
+                raise TrojscanError("the driver is too old") from None
+
+        def fetch(self, task):
+            return None, task
+
+        def perform(self, task, order):
+            while not (tmp_path / "refusals").exists():
+                time.sleep(0.1)
+            return "done"
+
+    with workers(Execution(workers=2, timeout=300)) as run:
+        run(job := Recorder("abc"), Choosy)
+        assert job.outcomes == [(task, "done") for task in "abc"]
+        assert (tmp_path / "refusals").read_text() == "x"
+        with pytest.raises(TrojscanError, match="the driver is too old"):
+            run(Recorder("abc"), Choosy)
+
+
+def test_a_machine_holds_as_many_workers_as_fit():
+    machine = {"CPU": 8.0, "GPU": 2.0}
+    assert machine_capacity(machine, Execution()) == Capacity(gpu_share=1, workers=2, cores=8)
+    assert machine_capacity(machine, Execution(gpu_share=0.3)).workers == 6
+    assert machine_capacity(machine, Execution(gpu_share=0)).workers == 8
+    assert machine_capacity(machine, Execution(workers=5)) == Capacity(gpu_share=1, workers=2)
+    assert machine_capacity({"CPU": 8.0}, Execution()) == Capacity(gpu_share=0, workers=8, cores=8)
+    with pytest.raises(TrojscanError, match=r"0\.5 GPU, and Ray finds none"):
+        machine_capacity({"CPU": 8.0}, Execution(gpu_share=0.5))
 
 
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
 def test_a_local_scan_uses_loopback_only(entries, tmp_path, isolated):
     trace = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", "trace=connect,bind,sendto", "-o", tmp_path / "trace"]
-    scan = [sys.executable, "-m", "trojscan", "scan", entries[0].uri, "--out", tmp_path / "run", "--methods", "head"]
+    scan = [sys.executable, "-m", "trojscan", "scan", entries[0].uri, "--out", tmp_path / "run", "--effort", "quick"]
     # The product must set Ray up by itself, without the variables that protect the other tests.
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "AWS_"))}
     assert subprocess.run([*isolated, *trace, *scan], env=environment, timeout=300).returncode in (0, 1)
@@ -80,7 +105,8 @@ def test_a_local_scan_uses_loopback_only(entries, tmp_path, isolated):
     assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
-def test_no_workers_means_neither_ray_nor_ripser(entries, tmp_path):
-    blocked = "import sys; sys.modules.update(ray=None, ripser=None); import trojscan.__main__"
+def test_a_scan_without_workers_needs_neither_ray_nor_ripser_nor_any_extra(entries, tmp_path):
+    absent = dict.fromkeys("ray ripser gudhi h5py huggingface_hub onnx peft s3fs timm transformers".split())
+    blocked = f"import sys; sys.modules.update({absent}); import trojscan.__main__"
     arguments = ["scan", entries[0].uri, "--out", tmp_path, "--workers", "0", "--effort", "quick"]
     assert subprocess.run([sys.executable, "-c", blocked, *arguments], timeout=300).returncode in (0, 1)

@@ -1,42 +1,44 @@
-"""How many workers a Ray cluster can hold, now or after autoscaling, and what each one asks for."""
+"""What each worker asks Ray for, and how many there may be."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from trojscan.base.errors import TrojscanError
+from trojscan.base.settings import Execution
+from trojscan.cluster.autoscaler import offers_gpus
 
 
 @dataclass(frozen=True)
 class Capacity:
     gpu_share: float
-    cpus: float
-    workers: int
+    workers: float  # infinite on a cluster, which may grow
+    cores: int = 0  # to divide among the workers, where the machine is theirs alone
+
+    @property
+    def cpus(self) -> int:
+        """A GPU worker reserves no core, so that a node's cores never leave part of its card idle."""
+        return 0 if self.gpu_share else 1
+
+    def __str__(self) -> str:
+        return f"{self.gpu_share:g} GPU" if self.gpu_share else "a CPU"
 
 
-def node_types(ray: Any) -> list[tuple[dict[str, float], float]]:
-    """The resources of each kind of node and how many of it there can be."""
-    config = ray._private.state.state.get_cluster_config()
-    if config and config.node_group_configs:
-        return [
-            (dict(group.resources), math.inf if group.max_count < 0 else group.max_count)
-            for group in config.node_group_configs
-        ]
-    return [(node["Resources"], 1) for node in ray.nodes() if node["Alive"]]
+def _gpu_share(stated: float | None, has_gpus: bool, lack: str) -> float:
+    if stated and not has_gpus:
+        raise TrojscanError(f"each worker needs {stated:g} GPU, and {lack}; pass --gpu-share 0 to use CPUs")
+    return float(has_gpus) if stated is None else stated
 
 
-def plan_capacity(nodes: list[tuple[dict[str, float], float]], gpu_share: float | None, most: int) -> Capacity:
-    nodes = [(resources, count) for resources, count in nodes if count]
-    if gpu_share is None:
-        gpu_share = 1.0 if any(resources.get("GPU") for resources, _ in nodes) else 0.0
-    room = 0.0
-    for resources, count in nodes:
-        slots = resources.get("GPU", 0) * math.floor(1 / gpu_share + 1e-9) if gpu_share else resources.get("CPU", 0)
-        room += math.floor(slots) * count if slots >= 1 else 0
-    if not room:
-        wanted = f"{gpu_share:g} GPU" if gpu_share else "1 CPU"
-        raise TrojscanError(
-            f"each worker needs {wanted}, and no node of this cluster can offer that; change --gpu-share or the nodes"
-        )
-    # A GPU worker reserves no core, so that a node's cores never leave part of its card idle.
-    return Capacity(gpu_share, 0 if gpu_share else 1, int(min(room, most)))
+def machine_capacity(resources: Mapping[str, float], execution: Execution) -> Capacity:
+    gpus, cores = int(resources.get("GPU", 0)), int(resources["CPU"])
+    share = _gpu_share(execution.gpu_share, gpus > 0, "Ray finds none on this machine")
+    slots = gpus * math.floor(1 / share + 1e-9) if share else cores
+    return Capacity(share, min(slots, execution.workers)) if execution.workers else Capacity(share, slots, cores)
+
+
+def cluster_capacity(ray: Any, execution: Execution) -> Capacity:
+    has_gpus = execution.gpu_share != 0 and offers_gpus(ray, insist=execution.gpu_share is not None)
+    share = _gpu_share(execution.gpu_share, has_gpus, "this cluster neither has one nor can start one")
+    return Capacity(share, execution.workers or math.inf)

@@ -18,15 +18,17 @@ from typing import Any
 
 from trojscan.base.errors import Cause, TrojscanError, describe
 from trojscan.base.settings import Execution
-from trojscan.cluster.capacity import Capacity, node_types, plan_capacity
-from trojscan.cluster.ray_session import ray_session
-from trojscan.cluster.work import Job, Place, WorkerFactory, WorkerLost, run_in_process
+from trojscan.cluster.autoscaler import Patience
+from trojscan.cluster.capacity import Capacity, cluster_capacity, machine_capacity
+from trojscan.cluster.ray_session import Session, ray_session
+from trojscan.cluster.work import Job, Place, WorkerFactory, WorkerLost, run_in_process, usable_gpu
 
 log = logging.getLogger(__name__)
 ATTEMPTS = 2
 _NODE_LOSSES = 8  # a task that outlives this many nodes is probably what brings them down
 _FAILED_STARTS = 3
-_PATIENCE_SECONDS = 1800  # without any worker
+_SECONDS_AFTER_REFUSAL = 60  # for any other worker to start
+_AHEAD = 32  # workers asked for before any has started; later, as many again as have
 
 
 class _Host:
@@ -39,10 +41,8 @@ class _Host:
         import ray
 
         os.environ.update(environment)
-        from trojscan.base.hardware import local_device
-
         # An actor without a GPU share can still see the node's GPUs.
-        self._worker = make_worker(Place(local_device() if ray.get_gpu_ids() else "cpu", threads))
+        self._worker = make_worker(Place(usable_gpu() if ray.get_gpu_ids() else "cpu", threads))
         return ray.get_runtime_context().get_node_id()
 
     def fetch(self, number: int, task: Any, dropped: int | None) -> Any:
@@ -75,18 +75,23 @@ class _Actor:
 
 class _Supervisor:
     def __init__(
-        self, ray: Any, job: Job, capacity: Capacity, start_arguments: tuple[Any, ...], timeout: float
+        self, session: Session, capacity: Capacity, job: Job, make_worker: WorkerFactory, timeout: float
     ) -> None:
-        self._ray, self._job, self._capacity, self._timeout = ray, job, capacity, timeout
-        self._start_arguments = start_arguments
-        self._host = ray.remote(num_cpus=capacity.cpus, num_gpus=capacity.gpu_share, max_concurrency=2)(_Host)
+        self._ray, self._job, self._capacity, self._timeout = session.ray, job, capacity, timeout
+        self._most = int(min(capacity.workers, len(job.tasks)))
+        # Cores that have no task of their own help with the others'.
+        self._start_arguments = make_worker, max(1, capacity.cores // self._most), session.environment
+        self._host = self._ray.remote(num_cpus=capacity.cpus, num_gpus=capacity.gpu_share, max_concurrency=2)(_Host)
         self._actors: list[_Actor] = []
+        # These refused to start. They keep their GPUs, so that Ray does not hand a broken one out again.
+        self._benched: dict[_Actor, TrojscanError] = {}
         self._retries: deque[_Ticket] = deque()
         self._numbers = itertools.count()
         self._failed_starts = 0
-        self._last_staffed = time.monotonic()
+        self._patience = Patience(f"worker with {capacity}")
 
     def run(self) -> None:
+        log.info("up to %d worker(s), each with %s", self._most, self._capacity)
         try:
             while self._waiting() or any(actor.performing or actor.upcoming for actor in self._actors):
                 self._dispatch()
@@ -94,11 +99,14 @@ class _Supervisor:
                 self._collect()
                 self._job.tick()
         finally:
-            for actor in list(self._actors):
-                self._retire(actor)
+            for actor in (*self._actors, *self._benched):
+                self._ray.kill(actor.handle)
 
     def _waiting(self) -> int:
         return len(self._retries) + len(self._job.tasks)
+
+    def _started(self) -> int:
+        return sum(actor.node is not None for actor in self._actors)
 
     def _call(self, actor: _Actor, method: str, *arguments: Any) -> None:
         actor.calls[method] = getattr(actor.handle, method).remote(*arguments), time.monotonic()
@@ -108,6 +116,7 @@ class _Supervisor:
         self._actors.remove(actor)
 
     def _dispatch(self) -> None:
+        started = self._started()
         for actor in sorted(self._actors, key=lambda actor: actor.performing is not None):
             if actor.upcoming and "fetch" not in actor.calls and not actor.performing:
                 actor.performing, actor.upcoming = actor.upcoming, None
@@ -116,7 +125,7 @@ class _Supervisor:
                 continue
             if actor.performing:
                 # The last tasks go to whoever is free first, and a retry runs alone so that the blame is certain.
-                if actor.performing.failures or self._retries or len(self._job.tasks) < len(self._actors):
+                if actor.performing.failures or self._retries or len(self._job.tasks) < started:
                     continue
             elif not self._waiting():
                 continue
@@ -128,19 +137,19 @@ class _Supervisor:
     def _resize(self) -> None:
         """Pending actors make the autoscaler add nodes, and idle ones would keep nodes up."""
         idle = [actor for actor in self._actors if not actor.performing and not actor.upcoming]
-        for actor in idle if not self._waiting() else []:
+        # The newest go first, since they are the least likely to have a node.
+        for actor in idle[self._waiting() :]:
             self._retire(actor)
-        started = sum(actor.node is not None for actor in self._actors)
-        room = min(self._capacity.workers, max(32, 2 * started)) - len(self._actors)
+        started = self._started()
+        room = min(self._most, max(_AHEAD, 2 * started)) - len(self._actors) - len(self._benched)
         for _ in range(min(room, self._waiting() - len(idle))):
             self._actors.append(_Actor(self._host.remote()))
             self._call(self._actors[-1], "start", *self._start_arguments)
         if started:
-            self._last_staffed = time.monotonic()
-        elif time.monotonic() - self._last_staffed > _PATIENCE_SECONDS:
-            raise TrojscanError(
-                f"the cluster gave no worker for {_PATIENCE_SECONDS // 60} minutes; check `ray status` and run again"
-            )
+            self._patience.renew()
+        elif self._benched and self._waiting() and (not self._actors or self._patience.waited > _SECONDS_AFTER_REFUSAL):
+            raise next(iter(self._benched.values()))
+        self._patience.check()
 
     def _collect(self) -> None:
         pending = {call[0]: (actor, method) for actor in self._actors for method, call in actor.calls.items()}
@@ -176,12 +185,18 @@ class _Supervisor:
     def _handle_error(self, actor: _Actor, method: str, error: Exception) -> None:
         raised = getattr(error, "cause", None)
         if isinstance(raised, TrojscanError):
-            raise raised
+            if method != "start":
+                raise raised
+            log.warning("leaving a worker unused: %s", raised)
+            self._actors.remove(actor)
+            self._benched[actor] = raised
+            self._patience.renew()
+            return
         problem = describe(raised or error)
         if method == "start":
             self._retire(actor)
             self._failed_starts += 1
-            if self._failed_starts >= _FAILED_STARTS + self._capacity.workers:
+            if self._failed_starts >= _FAILED_STARTS + min(self._most, _AHEAD):
                 raise TrojscanError(f"workers cannot start ({problem}); is this trojscan installed on every node?")
             return
         # A dead process or a broken device fails both calls, whichever caused it.
@@ -212,23 +227,6 @@ class _Supervisor:
                 self._retries.append(ticket)
 
 
-def _run_on_ray(
-    ray: Any, environment: dict[str, str], job: Job, make_worker: WorkerFactory, execution: Execution
-) -> None:
-    capacity = plan_capacity(
-        node_types(ray), execution.gpu_share, min(len(job.tasks), execution.workers or len(job.tasks))
-    )
-    # On a private Ray, cores that have no task of their own help with the others'.
-    spare = not execution.address and not execution.workers
-    threads = max(1, int(ray.cluster_resources().get("CPU", 1)) // capacity.workers) if spare else 1
-    log.info(
-        "up to %d worker(s), each with %s",
-        capacity.workers,
-        f"{capacity.gpu_share:g} GPU" if capacity.gpu_share else "a CPU",
-    )
-    _Supervisor(ray, job, capacity, (make_worker, threads, environment), execution.timeout).run()
-
-
 @contextmanager
 def workers(execution: Execution) -> Iterator[Callable[[Job, WorkerFactory], None]]:
     """Yields `run(job, make_worker)`, which returns when every task is done or has failed.
@@ -236,15 +234,21 @@ def workers(execution: Execution) -> Iterator[Callable[[Job, WorkerFactory], Non
     The jobs share one Ray session. Ray is not even imported until one of them has work for it.
     """
     with ExitStack() as stack:
-        session = cache(lambda: stack.enter_context(ray_session(execution.address, execution.workers)))
+
+        @cache
+        def connect() -> tuple[Session, Capacity]:
+            session = stack.enter_context(ray_session(execution.address, execution.workers))
+            if session.private:
+                return session, machine_capacity(session.ray.cluster_resources(), execution)
+            return session, cluster_capacity(session.ray, execution)
 
         def run(job: Job, make_worker: WorkerFactory) -> None:
             if not job.tasks:
                 return
             if execution.workers == 0:
-                run_in_process(job, make_worker)
+                run_in_process(job, make_worker, execution.gpu_share)
             else:
-                _run_on_ray(*session(), job, make_worker, execution)
+                _Supervisor(*connect(), job, make_worker, execution.timeout).run()
 
         yield run
 

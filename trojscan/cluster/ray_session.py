@@ -7,6 +7,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,13 @@ _ALWAYS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
 _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 _TOKEN = secrets.token_hex(32)  # keeps other users of this machine out; Ray reads it once in a process
 _OBJECT_STORE_BYTES = 256 << 20  # only results pass through it
+
+
+@dataclass(frozen=True)
+class Session:
+    ray: Any  # the module, connected
+    private: bool = False  # started here, on this machine alone
+    environment: dict[str, str] = field(default_factory=dict)  # what actors must set
 
 
 @contextmanager
@@ -51,8 +59,7 @@ def _ending_with_this_process(pids: set[int]) -> Iterator[None]:
 
 
 @contextmanager
-def ray_session(address: str | None, cpus: int | None) -> Iterator[tuple[Any, dict[str, str]]]:
-    """Yields the `ray` module, connected, and the environment variables that actors must set."""
+def ray_session(address: str | None, cpus: int | None) -> Iterator[Session]:
     local = not address or address.startswith(("127.", "localhost"))
     with _environment(_ALWAYS | (_LOOPBACK if local else {})), tempfile.TemporaryDirectory(prefix="trojscan-") as home:
         try:
@@ -60,11 +67,11 @@ def ray_session(address: str | None, cpus: int | None) -> Iterator[tuple[Any, di
         except ImportError:
             raise TrojscanError("Ray is not installed; install it, or pass --workers 0") from None
         if ray.is_initialized():  # the calling program's own session
-            yield ray, {}
+            yield Session(ray)
             return
         others = _descendants()
         quiet: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
-        real_home = {} if address else {"HOME": os.path.expanduser("~")}
+        session = Session(ray) if address else Session(ray, True, {"HOME": os.path.expanduser("~")})
         try:
             if address:
                 ray.init(address, **quiet)
@@ -85,6 +92,6 @@ def ray_session(address: str | None, cpus: int | None) -> Iterator[tuple[Any, di
             ) from error
         try:
             with _ending_with_this_process(_descendants() - others):
-                yield ray, real_home
+                yield session
         finally:
             ray.shutdown()

@@ -100,10 +100,17 @@ class _PoolOfOne:
             self._job.save()
 
 
-def run_in_process(job: Job, make_worker: WorkerFactory) -> None:
+def usable_gpu() -> str:
+    from trojscan.base.hardware import require_gpu  # only workers pay for importing torch
+
+    require_gpu()
+    return "cuda"
+
+
+def run_in_process(job: Job, make_worker: WorkerFactory, gpu_share: float | None = None) -> None:
     from trojscan.base.hardware import local_device, usable_cores
 
-    place = Place(local_device(), usable_cores())
+    place = Place(local_device() if gpu_share is None else usable_gpu() if gpu_share else "cpu", usable_cores())
     with ThreadPoolExecutor(1, "fetch") as fetcher:
         # Without a GPU the current task keeps every core busy, so fetching ahead would only cost memory.
         _PoolOfOne(job, make_worker(place), None if place.device == "cpu" else fetcher).run()
