@@ -1,6 +1,8 @@
 # Machines that you already have, reached by SSH. Replace the addresses and the user, and run `ray up` from the
-# repository's root. Each machine needs Docker and the NVIDIA container toolkit.
+# repository's root. Each machine needs Docker; those with a GPU also need NVIDIA's container toolkit and a driver
+# for CUDA 13 (580 or later).
 cluster_name: trojscan
+auth_mode: token  # `ray up` makes ~/.ray/auth_token if there is none, and sends it to every node
 
 provider:
   type: local
@@ -21,14 +23,19 @@ docker:
     - --env RAY_USAGE_STATS_ENABLED=0
     - --env RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:9
 
+# Named one by one, because `ray up` hashes all that lies under a mount, even what is excluded from the copy.
 file_mounts:
-  ~/trojscan: .
-  ~/.ray/auth_token: ~/.ray/auth_token
-rsync_exclude: ["**/.git", "**/.venv", "/demo", "/runs"]
-rsync_filter: [.gitignore]
+  ~/trojscan/trojscan: trojscan
+  ~/trojscan/pyproject.toml: pyproject.toml
+  ~/trojscan/constraints.txt: constraints.txt
+  ~/trojscan/README.md: README.md
+  ~/trojscan/LICENSE: LICENSE
+rsync_exclude: ["**/__pycache__"]
+rsync_filter: []
 
 setup_commands:
-  - pip install -c ~/trojscan/constraints.txt "$HOME/trojscan[all]"
+  # pip builds inside the folder, which Docker makes for root.
+  - rm -rf ~/build && cp -r ~/trojscan ~/build && pip install -c ~/build/constraints.txt "$HOME/build[all]"
 
 head_start_ray_commands:
   - ray stop

@@ -1,5 +1,5 @@
-# One audit on Kubernetes with KubeRay. Replace BUCKET and the image (see Dockerfile), and give the two service
-# accounts the S3 statements of iam-head.json and iam-worker.json.
+# One audit on Kubernetes with KubeRay 1.5.1 or later. Replace BUCKET and the image (see Dockerfile). Create the two
+# service accounts, and give them the S3 statements of iam-head.json and iam-worker.json.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
