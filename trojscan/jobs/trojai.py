@@ -44,7 +44,8 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
 
 def _metaparameters(flags: argparse.Namespace) -> dict[str, Any]:
     stated = json.loads(Path(flags.metaparameters_filepath).read_text()) if flags.metaparameters_filepath else {}
-    return {name: stated[name] for name in _METAPARAMETERS if name in stated}
+    # The harness wants a value for each of them, so there is one that leaves the choice to the scan.
+    return {name: stated[name] for name in _METAPARAMETERS if stated.get(name, "default") != "default"}
 
 
 def _infer(flags: argparse.Namespace, run: str) -> float:
