@@ -1,7 +1,8 @@
 PYTHON ?= python3
+JOBS ?= 2
 BIN := .venv/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint gpu
 
 install: .venv/.installed
 
@@ -16,8 +17,15 @@ demo: install
 		--attacks patch:all_to_one,moving_patch,blend:all_to_one,patch:all_to_all
 	$(BIN)/trojscan scan demo/zoo/manifest.csv --out demo/run || test $$? -eq 1
 
+# Files stay whole and in order, so the long cluster drills start first. Ray's workers would otherwise yield to pytest's.
 test: install
-	$(BIN)/pytest
+	RAY_worker_niceness=0 $(BIN)/pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder
+
+# Fails at once without a usable GPU, where its tests would only be skipped.
+gpu: install
+	$(BIN)/python -c "from trojscan.base.hardware import require_gpu; require_gpu()"
+	$(BIN)/pytest -m gpu
+	$(BIN)/python benchmarks/gpu.py
 
 lint: install
 	$(BIN)/ruff check .
