@@ -279,7 +279,7 @@ def test_a_foreign_call_in_the_pickle_is_unsafe(tmp_path):
 def test_an_object_of_another_class_than_declared_is_an_error():
     content = saved(torch.jit.script(nn.Sequential(nn.Tanh(), nn.Sigmoid())))
     swapped = edited(content, lambda name, data: data.replace(b"Tanh", b"Sigmoid") if "data.pkl" in name else data)
-    with pytest.raises((TypeError, UnscannableError), match="declared type|the class"):
+    with pytest.raises((TypeError, UnscannableError), match=r"declared type|the class"):
         TorchScriptModule(swapped)
 
 

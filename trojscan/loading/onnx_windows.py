@@ -11,6 +11,7 @@ from torch.nn import functional
 from trojscan.loading.onnx_values import unsupported
 
 Sizes = Sequence[int]
+TENSORFLOW_SAME = "SAME"  # as SAME_UPPER, and never negative
 
 
 def _pad_ends(x: Tensor, before: Sizes, after: Sizes, fill: float = 0) -> Tensor:
@@ -54,7 +55,7 @@ def _window(
         totals = [
             (size - 1) // step * step + span - size for size, step, span in zip(sizes, strides, spans, strict=True)
         ]
-        if min(totals) < -1:
+        if min(totals) < -1 and auto_pad != TENSORFLOW_SAME:
             raise unsupported("automatic padding with strides far longer than the window, on which runtimes disagree")
         totals = [max(0, total) for total in totals]
         before = [(total + (auto_pad == "SAME_LOWER")) // 2 for total in totals]

@@ -11,8 +11,8 @@ MAX_CODE_BYTES = 8 << 20
 # What torch's serialiser writes. It spells out operators, `break` and comprehensions in these.
 _SYNTAX = frozenset(
     getattr(ast, name)
-    for name in """Module ClassDef FunctionDef arguments arg Return Assign AnnAssign For While If With withitem Expr Pass
-    Call keyword Attribute Subscript Name Constant List Tuple Dict UnaryOp USub Load Store""".split()
+    for name in """Module ClassDef FunctionDef arguments arg Return Assign AnnAssign For While If With withitem Expr
+    Pass Call keyword Attribute Subscript Name Constant List Tuple Dict UnaryOp USub Load Store""".split()
 )
 # TorchScript's parser and Python's differ on other characters, such as a carriage return inside a comment.
 _PLAIN_TEXT = re.compile(rb"[\n -~]*")
