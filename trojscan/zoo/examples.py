@@ -14,8 +14,6 @@ from PIL import Image
 from trojscan.base.errors import Cause, UnscannableError
 from trojscan.base.text import printable
 from trojscan.zoo.entry import Preprocessing, Shape
-from trojscan.zoo.example_files import MAX_EXAMPLE_BYTES as MAX_EXAMPLE_BYTES
-from trojscan.zoo.example_files import choose_files as choose_files
 from trojscan.zoo.example_files import class_name, sidecar, unpacked
 from trojscan.zoo.images import decode, to_pixels, usual_shape, white_level
 
