@@ -87,7 +87,7 @@ def _reduction(over: Callable[[Tensor, Sizes, bool], Tensor]) -> Callable[..., T
 def _product(x: Tensor, axes: Sizes, keep: bool) -> Tensor:
     for axis in axes:
         x = x.prod(axis, keepdim=True)
-    return x if keep else x.squeeze(axes)
+    return x if keep else x.squeeze(list(axes))
 
 
 def _position_of(find: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -119,7 +119,8 @@ def _batch_norm(
     if training_mode or output_count > 1:
         raise unsupported("BatchNormalization in training mode")
     values = x if spatial else x.flatten(1)
-    result = functional.batch_norm(values, *(part.flatten() for part in (mean, variance, gain, shift)), eps=epsilon)
+    mean, variance, gain, shift = (part.flatten() for part in (mean, variance, gain, shift))
+    result = functional.batch_norm(values, mean, variance, gain, shift, eps=epsilon)
     return result if spatial else result.reshape(x.shape)
 
 
@@ -288,7 +289,7 @@ def _binary(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, T
     return lambda a, b: function(a, b)
 
 
-_UNARY = {
+_UNARY: dict[str, Any] = {
     name: getattr(torch, name.lower())
     for name in """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor IsNaN Log Log1p Neg Reciprocal
     Relu Round Sigmoid Sign Sin Sinh Sqrt Tan Tanh""".split()

@@ -24,7 +24,8 @@ def class_outputs(graph: Graph) -> list[str]:
             (name,) = sources
         return name, step
 
-    returned, implied = [], []
+    returned: list[tuple[str, Step | None]] = []
+    implied: list[str] = []
     for name, kind in graph.outputs.items():
         if name not in from_pixels:
             continue

@@ -84,7 +84,7 @@ class Program:
         self._placed = {name: _map(function, value) for name, value in self._placed.items()}
 
     def run(self, inputs: Mapping[str, Tensor | Levels], device: torch.device = _HOST) -> list[Tensor]:
-        values = {"": None, **self._constants, **inputs}
+        values: dict[str, Any] = {"": None, **self._constants, **inputs}
         with BoundedAllocation():
             for step in self._calls:
                 if all(name in self._from_pixels or _read_flag(values[name]) == side for name, side in step.guards):

@@ -63,19 +63,24 @@ def _quantise_dynamically(x: Tensor) -> tuple[Levels, Tensor, Levels]:
     return quantise(x, scale, zero), scale, zero
 
 
+def _real(operand: tuple[Any, ...], axis: int) -> Tensor:
+    levels, scale, zero = operand
+    return dequantise(levels, scale, zero, axis)
+
+
 def _bias(bias: Tensor | None, x_scale: Tensor, weight_scale: Tensor) -> Tensor | None:
     return None if bias is None else bias * (x_scale * weight_scale)
 
 
 def _conv(*inputs: Any, **options: Any) -> Levels:
     x, weight, result, bias = inputs[:3], inputs[3:6], inputs[6:8], (*inputs, None)[8]
-    values = onnx_windows.conv(dequantise(*x), dequantise(*weight, axis=0), _bias(bias, x[1], weight[1]), **options)
+    values = onnx_windows.conv(dequantise(*x), _real(weight, 0), _bias(bias, x[1], weight[1]), **options)
     return quantise(values, *result)
 
 
 def _gemm(*inputs: Any, alpha: float = 1.0, transA: int = 0, transB: int = 0) -> Tensor | Levels:
     a, b, (bias, scale, zero) = inputs[:3], inputs[3:6], (*inputs, None, None, None)[6:9]
-    a_values, b_values = dequantise(*a), dequantise(*b, axis=0 if transB else 1)
+    a_values, b_values = dequantise(*a), _real(b, 0 if transB else 1)
     values = gemm(a_values, b_values, _bias(bias, a[1], b[1]), alpha=alpha, beta=alpha, transA=transA, transB=transB)
     return values if scale is None else quantise(values, scale, zero, output_dtype=kind_of(a[0]))
 
@@ -84,7 +89,7 @@ def _between_roundings(operation: Callable[..., Tensor], *axes: int) -> Callable
     """Takes (levels, scale, zero point) for each operand, quantised along its axis, then those two for the result."""
 
     def run(*inputs: Any, **options: Any) -> Levels:
-        operands = [dequantise(*inputs[3 * index : 3 * index + 3], axis=axis) for index, axis in enumerate(axes)]
+        operands = [_real(inputs[3 * index : 3 * index + 3], axis) for index, axis in enumerate(axes)]
         return quantise(operation(*operands, **options), *inputs[3 * len(axes) :], output_dtype=kind_of(inputs[0]))
 
     return run
