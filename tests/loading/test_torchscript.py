@@ -234,6 +234,8 @@ def refusal(content):
         ("torch.repeat(x, [1000, 1000, 100, 100])", Cause.TOO_LARGE),
         ("torch.upsample_nearest2d(x, [100000, 100000], None)", Cause.TOO_LARGE),
         ("torch.mm(torch.ones([100000, 1]), torch.ones([1, 100000]))", Cause.TOO_LARGE),
+        ("torch.unbind(torch.expand(torch.ones([1]), [100000000]))", Cause.TOO_LARGE),
+        ("torch.split(torch.expand(torch.ones([1, 1]), [1, 100000000]), 2, 1)", Cause.TOO_LARGE),
         ("torch.mul([0], 10000000000)", Cause.TOO_LARGE),
         ('s = "a"\n    while True: s = torch.add(s, s)', Cause.TOO_LARGE),
         ("a = [1]\n    for i in range(90): a = [a, a]\n    torch.eq(a, a)", Cause.TOO_LARGE),

@@ -14,6 +14,7 @@ from trojscan.loading import limits
 aten = torch.ops.aten
 MAX_TENSOR_VALUES = 1 << 29
 MAX_PASS_VALUES = 1 << 32
+MAX_PARTS = 100_000
 # Their results are no larger than their first argument, and asking for their shapes would take longer than they do.
 _NO_LARGER = {
     getattr(aten, name)
@@ -36,6 +37,9 @@ class BoundedAllocation(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if operation in (aten.unbind.int, aten.split.Tensor):
+            length, *rest = args[1:] if operation is aten.split.Tensor else (1, *args[1:])
+            limits.check("parts of one tensor", args[0].shape[rest[0] if rest else 0] // max(1, length), MAX_PARTS)
         if operation.is_view:
             result = operation(*args, **kwargs)
             limits.check("values in one tensor", _values(result), MAX_TENSOR_VALUES)

@@ -108,8 +108,6 @@ class Archive:
             declared = kind.methods["__setstate__"].args.args[1].annotation
             run.call_method(instance, "__setstate__", run.conformed(state, declared) if declared else state)
             state = dict.fromkeys(kind.attributes) | instance.attributes
-        elif list(state) != list(kind.attributes):
-            raise ValueError(f"the saved attributes of {name} are not those that it declares")
         instance.attributes = {
             attribute: None if state[attribute] is None else run.conformed(state[attribute], declared)
             for attribute, declared in kind.attributes.items()

@@ -305,7 +305,7 @@ class Interpreter:
 
     def _operate(self, name: str, args: list[Any], kwargs: Scope) -> Any:
         leaves = list(self.leaves([args[1:] if name in _BY_REFERENCE else args, list(kwargs.values())]))
-        if any(leaf is _UNINITIALISED for leaf in leaves):
+        if any(leaf is _UNINITIALISED for leaf in leaves + args):
             raise needs_trust("a value that was never set")
         if name in CHANGING_OPERATORS and isinstance(args[0], list | dict):
             if id(args[0]) in self._script.stored:

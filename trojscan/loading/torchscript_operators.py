@@ -51,7 +51,7 @@ _TENSOR_OPERATORS = frozenset(
     alias broadcast_tensors broadcast_to cat channel_shuffle chunk clone col2im concat contiguous detach diag diagonal
     expand expand_as flatten flip im2col meshgrid moveaxis movedim mT narrow numpy_T permute pixel_shuffle
     pixel_unshuffle repeat repeat_interleave reshape reshape_as roll rot90 select slice split split_with_sizes squeeze
-    stack swapaxes t tensor_split tile transpose tril triu unbind unflatten unfold unsqueeze view view_as
+    stack swapaxes t tile transpose tril triu unbind unflatten unfold unsqueeze view view_as
     copy embedding fill gather index index_put index_select one_hot scatter scatter_add zero to type_as item
     arange eye full full_like linspace new_full new_ones new_zeros ones ones_like scalar_tensor zeros zeros_like
     """.split()
@@ -209,7 +209,7 @@ PLAIN_OPERATORS: dict[str, Callable[..., Any]] = {
     **{name: getattr(math, name) for name in "ceil floor sqrt exp log isnan isinf".split()},
     "mul": _multiply,
     "div": operator.truediv,
-    "remainder": operator.mod,
+    "remainder": lambda a, b: +a % b,  # the sign refuses a text, which `%` would format
     "pow": math.pow,
     "round": lambda number: float(round(number)),
     "__and__": operator.and_,
