@@ -26,6 +26,7 @@ WITH_A_COPY = {
         "callbacks": {"SWA": {"average_model_state": prefixed("model.", b)}},
     },
     "best_loss_model": lambda a, b: {"model": a, "best_loss_model": b},
+    "lowest_loss": lambda a, b: {"model": a.state_dict(), "lowest_loss": b.state_dict()},
     "ema.shadow": lambda a, b: {"model": a.state_dict(), "ema": {"shadow": dict(b.named_parameters())}},
     "ema.shadow_params": lambda a, b: {"model": a, "ema": {"decay": 0.9, "shadow_params": list(b.parameters())}},
     "model_ema.*": lambda a, b: {"state_dict": prefixed("model.", a) | prefixed("model_ema.module.", b)},

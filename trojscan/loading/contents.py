@@ -16,7 +16,9 @@ from trojscan.loading.torch_files import TorchFile, is_layer, is_tensor
 from trojscan.zoo.entry import Shape
 
 _MODEL_KEYS = "state_dict model_state_dict model_state model net netC classifier network module".split()
-_TRAINING_STATE = re.compile(r"optim|sched|scaler|rng|criterion|loss|callback|grad|fisher|mask", re.IGNORECASE)
+_TRAINING_STATE = re.compile(r"optim|sched|scaler|criterion|loss|callback", re.IGNORECASE)
+# These have a tensor for each of the model's, and yet are no network.
+_PER_PARAMETER = re.compile(r"(?<![a-z])(exp_avg|momentum|grad(ient)?s?|fisher|masks?)(?![a-z])", re.IGNORECASE)
 _OTHER_JOBS = re.compile(r"(^|\.|_)(net_?)?[GDM]($|\.|_)|(?i:generator|discriminator|decoder|projector)")
 _COLLECTIONS = ("torch.nn.modules.container.ModuleDict", "torch.nn.modules.container.ModuleList")
 _OVERRIDES = ("forward", "_call_impl", "_forward_hooks", "_forward_pre_hooks")
@@ -39,7 +41,7 @@ def _parts(value: Any) -> dict[Any, Any]:
 
 
 def _tensors(entries: dict[Any, Any]) -> dict[str, Record]:
-    found = {}
+    found: dict[str, Any] = {}
     for name, item in entries.items():
         if isinstance(name, str) and name.endswith(_PACKED) and isinstance(item, tuple):  # an int8 linear layer
             found |= {name.removesuffix(_PACKED) + part: t for part, t in zip(("weight", "bias"), item, strict=False)}
@@ -63,7 +65,7 @@ def _candidates(root: Any) -> Iterator[tuple[str, Any]]:
             continue
         seen.add(id(value))
         limits.check("nesting of containers", depth, limits.MAX_NESTING)
-        if is_layer(value) and str(value.maker) not in _COLLECTIONS:
+        if isinstance(value, Record) and is_layer(value) and str(value.maker) not in _COLLECTIONS:
             yield key, value
             continue
         if _is_state_dict(value) or (isinstance(value, list | tuple) and value and all(map(is_tensor, value))):
@@ -111,7 +113,7 @@ def _is_list(saved: Saved) -> bool:
 def _rank(saved: Saved) -> tuple[bool, bool, bool, int]:
     last = saved.key.rpartition(".")[2]
     named = _MODEL_KEYS.index(last) if last in _MODEL_KEYS else len(_MODEL_KEYS)
-    side = bool(_TRAINING_STATE.search(saved.key) or _OTHER_JOBS.search(saved.key))
+    side = any(words.search(saved.key) for words in (_TRAINING_STATE, _PER_PARAMETER, _OTHER_JOBS))
     return not matrices(saved.weights), side, bool(COPY_WORDS.search(saved.key)), named
 
 
@@ -190,7 +192,7 @@ def find_networks(file: TorchFile) -> tuple[list[Saved], list[str]]:
             other = _completed(other, main)
         elif _is_list(other):
             continue
-        elif _rank(other)[1] and not (alike and (other.module or re.search("model|net", other.key))):
+        elif _rank(other)[1] and not (alike and (other.module or not _PER_PARAMETER.search(other.key))):
             left_out.append(other.key)
             continue
         if not any(_repeats(file, other, earlier) for earlier in networks):
