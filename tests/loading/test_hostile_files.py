@@ -157,6 +157,11 @@ def test_a_mention_of_the_authors_function_needs_trust_and_is_never_imported(def
     assert_networks(content, [model], trust_code=True, trusted_modules=["their.tools"])
 
 
+def test_an_unknown_class_that_is_given_arguments_needs_trust():
+    for making in (b"(Vword\ntR.", b"(Vword\nt\x81.", b")}Vname\nVword\ns\x92."):
+        assert refusal(b"cunknown.tools\nThing\n" + making).cause == Cause.NEEDS_TRUST
+
+
 @pytest.mark.parametrize(
     ("name", "content", "cause", "words"),
     [

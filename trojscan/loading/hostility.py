@@ -56,7 +56,17 @@ _CODE_PARTS = re.compile(
     re.VERBOSE,
 )
 # Almost anything can be reached through these, so only what is listed above passes.
-_POWERFUL = sys.stdlib_module_names | {"torch", "numpy", "commands", "popen2", "cPickle", "dill", "pip", "setuptools"}
+_POWERFUL = sys.stdlib_module_names | {
+    "torch",
+    "numpy",
+    "commands",
+    "popen2",
+    "cPickle",
+    "dill",
+    "pip",
+    "setuptools",
+    "sympy",
+}
 _ALIASES = {"posix.system": " (os.system)", "nt.system": " (os.system)"}
 
 
@@ -123,10 +133,12 @@ def check(reader: Reader, trust: Trust) -> None:
                 raise _calls(record.maker)
             if not _ENUMERATION_HOMES.fullmatch(record.maker.module):
                 doubtful.append(record.maker)
+        elif record.args and not record.called and record.maker.module != "__main__":
+            doubtful += [] if _DATA.fullmatch(str(record.maker)) else [record.maker]  # its __new__ gets the arguments
     if code:
         return _check_embedded_code(reader, trust)
     for named in doubtful:
-        if not trust.covers(named.module):
+        if not trust.covers(named.module) and not (trust.architecture_module and allowed.trusted_object(named, trust)):
             raise UnscannableError(
                 Cause.NEEDS_TRUST,
                 f"The file refers to {named}, which loading it elsewhere might run; if you trust that code, "

@@ -123,7 +123,8 @@ class Reader:
             case "GLOBAL" | "STACK_GLOBAL":
                 stack.append(self._global(*(argument.split(" ", 1) if name == "GLOBAL" else take(2))))
             case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
-                maker, args = take(3 if name == "NEWOBJ_EX" else 2)[:2]
+                maker, args, *keywords = take(3 if name == "NEWOBJ_EX" else 2)
+                args = (*args, *keywords) if any(keywords) else args
                 stack.append(self._record(maker, args, called=name == "REDUCE"))
             case "INST" | "OBJ":
                 maker = self._global(*argument.split(" ", 1)) if name == "INST" else marked.pop(0)
