@@ -124,6 +124,13 @@ def test_pruned_and_normalised_weights(change, pickles):
         assert_networks(content, [model], tolerance=1e-4, **OWN)
 
 
+def test_a_module_that_holds_its_own_transforms():
+    transforms = torchvision.transforms
+    resize = transforms.Resize(16, transforms.InterpolationMode.NEAREST)
+    model = nn.Sequential(resize, transforms.Normalize([0.5] * 3, [0.2] * 3), tiny())
+    assert_networks(to_bytes(model), [model])
+
+
 def test_sparse_weights():
     model = tiny()
     weights = model.state_dict()

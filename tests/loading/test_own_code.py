@@ -16,8 +16,11 @@ from trojscan.run import sources
 BLOCKS = "def gain():\n    return 2\n"
 NET = """
 from dataclasses import dataclass
-import torch
+import enum, numpy, torch
 from own_blocks import gain
+
+class Mode(enum.Enum):
+    PLAIN, SHIFTED = 1, 2
 
 @dataclass
 class Settings:
@@ -31,8 +34,10 @@ class Net(torch.nn.Module):
         super().__init__()
         self.layer, self.settings = torch.nn.Conv2d(3, classes, 32), Settings()
         self.activation, self.squash = torch.relu, squash
+        self.mode, self.scale, self.order = Mode.SHIFTED, numpy.sqrt(2), numpy.array([2, 0, 1])
 
     def forward(self, x):
+        x = x[:, self.order] * self.scale if self.mode == Mode.SHIFTED else x
         return gain() * self.squash(self.layer(self.activation(x - self.settings.shift))).flatten(1)
 """
 
@@ -49,7 +54,7 @@ def model(monkeypatch):
     """As a training script makes it."""
     names = {"__name__": "__main__", "gain": lambda: 2}
     exec(NET.replace("from own_blocks import gain", ""), names)
-    for name in ("Net", "Settings", "squash"):
+    for name in ("Net", "Settings", "Mode", "squash"):
         monkeypatch.setattr(sys.modules["__main__"], name, names[name], raising=False)
     return names["Net"](4)
 

@@ -21,6 +21,7 @@ _ACTIVATIONS = frozenset(
 _FUNCTION_HOMES = ("torch", "torch.nn.functional", "torch._C._nn")
 _LIBRARY_LAYERS = re.compile(
     r"""torch\.nn\.modules\.[a-z]\w* | torchvision\.(models|ops)(\.\w+)+ | timm\.(models|layers)(\.\w+)+
+    | torchvision\.transforms\.(transforms|functional)
     | torch\.ao\.(quantization\.stubs|nn\.intrinsic\.modules\.fused|nn\.quantized\.modules\.functional_modules)
     """,
     re.VERBOSE,
@@ -41,9 +42,11 @@ class Trust:
     granted: bool = False  # --trust-code
     modules: tuple[str, ...] = ()
     architecture_module: str | None = None  # it stands in for whichever module the file's classes were saved from
+    neighbours: tuple[str, ...] = ()  # the modules that came with the architecture's file
 
     def covers(self, module: str) -> bool:
-        return any(f"{module}.".startswith(f"{trusted}.") for trusted in self.modules) and "__" not in module
+        is_named = any(f"{module}.".startswith(f"{trusted}.") for trusted in self.modules)
+        return (is_named or module in self.neighbours) and "__" not in module
 
 
 def import_trusted(name: str) -> Any:
@@ -106,7 +109,8 @@ def trusted_object(named: Global, trust: Trust) -> Any:
         homes = [named.module]
     else:
         homes = [trust.architecture_module] if trust.architecture_module else []
-        homes += trust.modules if named.module == "__main__" or trust.architecture_module else ()
+        homes += trust.modules if named.module == "__main__" else ()
+        homes += [name for name in trust.neighbours if name in sys.modules]  # another could be a training script
     found = (vars(import_trusted(home)).get(named.name) for home in homes)
     return next((value for value in found if value is not None), None)
 
@@ -126,7 +130,7 @@ def needs_trust(named: Global, trust: Trust, kind: str = "class") -> Unscannable
 
 def module_class(named: Global, trust: Trust) -> type[nn.Module]:
     found = (None if trust.covers(named.module) else library_class(named)) or trusted_object(named, trust)
-    if found is None and named.package == "torch":
+    if found is None and named.package in ("torch", "torchvision", "timm"):
         raise UnscannableError(Cause.UNSUPPORTED, f"The layer {named} is not supported; export the model to ONNX.")
     if not isinstance(found, type) or not issubclass(found, nn.Module):
         raise needs_trust(named, trust)

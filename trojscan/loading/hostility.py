@@ -52,7 +52,7 @@ _CLASS_NAME = re.compile(r"_*[A-Z]\w*(\._*[A-Z]\w*)*")
 # What the classes that cloudpickle embeds are made of, and commonly mention.
 _CODE_PARTS = re.compile(
     r"""cloudpickle\.[.\w]+ | builtins\.(property|classmethod|staticmethod|super|repr) | _thread\.get_ident
-    | (dataclasses|typing|abc|math)\.\w+ | types\.MappingProxyType | torch\.(?!load|save|hub|compile)[a-z]\w*""",
+    | (dataclasses|typing|abc|math|enum)\.\w+ | types\.MappingProxyType | torch\.(?!load|save|hub|compile)[a-z]\w*""",
     re.VERBOSE,
 )
 # Almost anything can be reached through these, so only what is listed above passes.

@@ -189,7 +189,7 @@ class Reader:
             return self._record(first, (), called=False)
         if str(maker) == "builtins.getattr" and first == Global("torch._C", "_VariableFunctionsClass"):
             return self._global("torch", args[1])  # how functions such as torch.relu are pickled
-        if maker.package == "cloudpickle" and maker.name == "_make_skeleton_class":
+        if maker.package == "cloudpickle" and maker.name in ("_make_skeleton_class", "_make_skeleton_enum"):
             return self._global("__main__", args[1])  # a class that is stored with its code
         if maker.package == "cloudpickle" and maker.name == "_function_setstate":
             self._set_state(first, args[1][1]["__name__"])  # all that is kept of an embedded function

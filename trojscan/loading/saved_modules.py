@@ -1,5 +1,6 @@
 """Builds a pickled module from its description, without calling a constructor."""
 
+from enum import Enum
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -80,6 +81,12 @@ class ModuleBuilder:
             return value.args[0]  # an enumeration of strings, which compares equal to them
         if value.maker.name == "_make_function" and isinstance(value.state, str):
             return self._named(Global("__main__", value.state))
+        if value.maker.package == "numpy" and value.maker.name in ("scalar", "_reconstruct"):
+            return self._file.array(value)
+        if name == "builtins.slice":
+            return slice(*self.build(value.args))
+        if value.called and value.args and (member := self._member(value)) is not None:
+            return member
         if name == "torch.device":
             return torch.device("cpu")
         if name == "torch.ScriptObject":
@@ -87,6 +94,16 @@ class ModuleBuilder:
         if value.entries:
             return _Settings(self.build(value.entries))
         return self._instance(value) if isinstance(value.state, dict) else value
+
+    def _member(self, record: Record) -> Enum | None:
+        """An enumeration's member is pickled by its value or, in some releases of Python, by its name."""
+        by_name = str(record.maker) == "builtins.getattr" and isinstance(record.args[0], Global)
+        named = record.args[0] if by_name else record.maker
+        is_library = named.module == "torchvision.transforms.functional"
+        kind = allowed.library_class(named) if is_library else allowed.trusted_object(named, self._trust)
+        if not isinstance(kind, type) or not issubclass(kind, Enum):
+            return None
+        return kind[record.args[1]] if by_name else kind(record.args[0])
 
     def _instance(self, record: Record) -> Any:
         """Settings that layers keep. Any other object stays a description."""
@@ -98,13 +115,13 @@ class ModuleBuilder:
             kind = allowed.library_class(named) if is_config else allowed.trusted_object(named, self._trust)
         if not isinstance(kind, type):
             return record
-        self._built[id(record)] = instance = kind.__new__(kind)
+        self._built[id(record)] = instance = object.__new__(kind)
         vars(instance).update(self.build(record.state))
         if is_config and vars(instance).get("_attn_implementation_internal") not in _PLAIN_ATTENTION:
             vars(instance)["_attn_implementation_internal"] = "eager"
         return instance
 
-    def _layer(self, record: Record) -> nn.Module:
+    def _layer(self, record: Any) -> nn.Module:
         is_int8 = quantised.is_quantised_layer(record.maker)
         is_wrapper = allowed.is_wrapper(record.maker)
         kind = nn.Module if is_int8 or is_wrapper else allowed.module_class(record.maker, self._trust)

@@ -93,7 +93,7 @@ def _flattening(module: nn.Module) -> nn.Module | None:
     if not takes() or takes(1, 1):
         return None
     layers = module._modules if type(module) is nn.Sequential else {"network": module}
-    return nn.Sequential(OrderedDict({"flatten_images": nn.Flatten()} | layers)).eval()  # type: ignore[arg-type]
+    return nn.Sequential(OrderedDict({"flatten_images": nn.Flatten()} | layers)).eval()
 
 
 def _for_images(loaded: Loaded) -> Loaded:

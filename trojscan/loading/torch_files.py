@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 import zipfile
 from collections.abc import Callable
 from functools import cache, partial
@@ -144,6 +145,16 @@ class TorchFile:
         raw, dtype = self._storages[id(value)](), _STORAGE_TYPES[value.key[1].name]
         return raw.view(dtype) if len(raw) else torch.empty(0, dtype=dtype)
 
+    def array(self, record: Record) -> Any:
+        """A NumPy scalar or array of numbers. Any other is None."""
+        is_scalar = record.maker.name == "scalar"
+        shape, dtype, fortran, raw = ((), record.args[0], False, record.args[1]) if is_scalar else record.state[1:]
+        if not re.fullmatch(r"[bfiu]\d", dtype.args[0]):
+            return None
+        values = np.frombuffer(self._bytes(raw), dtype.state[1] + dtype.args[0])
+        self._spend(values.nbytes)
+        return values.reshape(shape, order="F" if fortran else "C").copy()[()]
+
     def tensor(self, record: Record) -> Tensor:
         """Dense, and in float32 unless it holds integers."""
         if record not in self._tensors:
@@ -155,8 +166,7 @@ class TorchFile:
         if kind.startswith("from_type"):
             return self.tensor(Record(args[0], args[2], True))
         if kind == "device_tensor_from_numpy":
-            _, shape, dtype, _, raw = args[0].state
-            return torch.from_numpy(np.frombuffer(self._bytes(raw), "<" + dtype.args[0]).reshape(shape).copy())
+            return torch.as_tensor(self.array(args[0]))
         if kind == "meta_tensor_no_storage":
             raise UnscannableError(Cause.CORRUPT, "The file was saved from the meta device, and holds no weights.")
         if kind == "sparse_tensor":
@@ -169,7 +179,8 @@ class TorchFile:
         source = source.view(vars(torch)[args[6].name]) if kind == "tensor_v3" else source
         tensor = source.as_strided(shape, strides, offset)
         if kind == "qtensor":
-            return quantised.dequantised(tensor, *(self.tensor(v) if is_tensor(v) else v for v in args[4]))
+            scheme: list[Any] = [self.tensor(part) if is_tensor(part) else part for part in args[4]]
+            return quantised.dequantised(tensor, *scheme)
         return tensor
 
     def _dense(self, layout: str, data: tuple[Any, ...]) -> Tensor:

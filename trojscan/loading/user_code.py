@@ -62,7 +62,7 @@ def blamed(what: str) -> Iterator[None]:
         raise UnscannableError(Cause.ARCHITECTURE, f"{what} failed ({describe(error)}).") from error
 
 
-class _Importer(MetaPathFinder, SourceLoader):
+class _Importer(MetaPathFinder, SourceLoader):  # type: ignore[misc]
     """Serves modules from sources in memory. Cached bytecode would miss an edit made within the same second."""
 
     def __init__(self, sources: Mapping[str, _Source]) -> None:
@@ -150,13 +150,14 @@ def trusting(
         for name, location in user_sources.files_of_module(module).items()
         if not user_sources.is_installed(location)
     }
+    beside: dict[str, _Source] = {}
     if script:
         with blamed(f"Reading {storage.name(script)}"):
             main, beside = _script_sources(script, files)
         sources |= beside
-        modules += [main, *beside]
+        modules.append(main)
     with _importable(sources):
         if main:
             with blamed(f"Importing {storage.name(script or main)}"):
                 import_trusted(main)
-        yield Trust(True, tuple(dict.fromkeys(modules)), main)
+        yield Trust(True, tuple(dict.fromkeys(modules)), main, tuple(beside))
