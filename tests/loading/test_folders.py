@@ -62,6 +62,8 @@ def test_shards_and_a_bin_file_count_where_they_differ(tmp_path):
     torch.save(other.state_dict(), tmp_path / "pytorch_model.bin")
     found = assert_networks(tmp_path, [model, other])
     assert found[1].description == "transformers ViTForImageClassification, from pytorch_model.bin"
+    torch.save(model, tmp_path / "pytorch_model.bin")
+    assert "a whole module, not weights" in refusal(tmp_path).reason
 
 
 def adapt(base, folder, **options):

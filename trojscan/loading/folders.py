@@ -10,6 +10,8 @@ import yaml
 
 from trojscan.base.errors import Cause, UnscannableError
 from trojscan.loading import contents, hub, limits, scope, state_dicts
+from trojscan.loading.allowed import Trust
+from trojscan.loading.contents import Saved
 from trojscan.loading.loaded import Loaded
 from trojscan.loading.processors import processor_steps
 from trojscan.loading.single_files import Request, explained, from_weights, load_file, weights_in
@@ -24,27 +26,39 @@ def _settings(name: str, files: Mapping[str, bytes]) -> dict[str, Any]:
         return dict(json.loads(files[name]))
 
 
-def _sharded(head: str, shards: list[str], files: Mapping[str, bytes]) -> Weights:
+def _state_dicts(content: bytes, trust: Trust) -> list[Saved]:
+    """Taking the weights out of a whole module would pass over its structure."""
+    found = weights_in(content, trust)
+    if any(saved.module for saved in found):
+        raise UnscannableError(Cause.UNSUPPORTED, "It is a whole module, not weights; give that file as `uri`.")
+    return found
+
+
+def _sharded(head: str, shards: list[str], files: Mapping[str, bytes], trust: Trust) -> Weights:
     weights: Weights = {}
     for shard in shards:
         with explained(shard):
-            (part,) = weights_in(files[shard])
+            part, *others = _state_dicts(files[shard], trust)
+            if others:
+                raise UnscannableError(Cause.UNSUPPORTED, "A shard must be one state_dict; scan it as a file.")
         if any(key in weights and not torch.equal(weights[key], tensor) for key, tensor in part.weights.items()):
             raise UnscannableError(Cause.UNSAFE, f"The shards of {head} disagree, so loaders may see different models.")
         weights |= part.weights
     return weights
 
 
-def _distinct_weights(sets: Mapping[str, list[str]], files: Mapping[str, bytes]) -> dict[str, Weights]:
+def _distinct_weights(sets: Mapping[str, list[str]], files: Mapping[str, bytes], trust: Trust) -> dict[str, Weights]:
     found: dict[str, Weights] = {}
     for head, shards in sets.items():
         if absent := [name for name in shards or [f"the shards of {head}"] if name not in files]:
             raise UnscannableError(Cause.MISSING, f"The folder lacks {absent[0][:100]}, which its settings name.")
         if shards == [head]:
             with explained(head):
-                options = {f"{head}, key {s.key}" if s.key else head: s.weights for s in weights_in(files[head])}
+                options = {
+                    f"{head}, key {s.key}" if s.key else head: s.weights for s in _state_dicts(files[head], trust)
+                }
         else:
-            options = {head: _sharded(head, shards, files)}
+            options = {head: _sharded(head, shards, files, trust)}
         for origin, weights in options.items():
             if not any(state_dicts.are_equal(weights, earlier) for earlier in found.values()):
                 found[origin] = weights
@@ -61,7 +75,7 @@ def _configured(config: dict[str, Any], weights: Weights, request: Request) -> l
 
 
 def _adapted(
-    layout: Layout, files: Mapping[str, bytes], config: dict[str, Any], bases: dict[str, Weights]
+    layout: Layout, files: Mapping[str, bytes], config: dict[str, Any], bases: dict[str, Weights], trust: Trust
 ) -> Iterator[Loaded]:
     adapter = _settings(layout.adapter_config, files) if layout.adapter_config else {}
     if not bases:
@@ -74,7 +88,7 @@ def _adapted(
         raise UnscannableError(
             Cause.UNSUPPORTED, "The adapter's base is no transformers model; save the result of merge_and_unload()."
         )
-    for name, changes in _distinct_weights({name: [name] for name in layout.adapters}, files).items():
+    for name, changes in _distinct_weights({name: [name] for name in layout.adapters}, files, trust).items():
         for base, weights in bases.items():
             with explained(name):
                 loaded = hub.adapted_network(config, weights, adapter, changes)
@@ -117,8 +131,8 @@ def load_folder(layout: Layout, files: Mapping[str, bytes], request: Request) ->
         with explained(name):
             checkpoints += [name] if contents.find_networks(TorchFile(files[name], request.trust))[0] else []
     config = _settings(layout.config, files) if layout.config else {}
-    bases = _distinct_weights(layout.weights, files)
-    networks = list(_adapted(layout, files, config, bases)) if layout.adapters else []
+    bases = _distinct_weights(layout.weights, files, request.trust)
+    networks = list(_adapted(layout, files, config, bases, request.trust)) if layout.adapters else []
     # Where peft is not installed, from_pretrained passes over the adapter.
     for origin, weights in ({} if (layout.config or "").startswith(BASE_PREFIX) else bases).items():
         try:

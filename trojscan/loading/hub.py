@@ -90,10 +90,8 @@ def _model(settings: Any, weights: Weights) -> tuple[Any, list[str]]:
     stored = sum(tensor.numel() for tensor in weights.values())
     limits.check("weights in config.json", sum(p.numel() for p in outline.parameters()), 2 * stored + 10**7)
     kind: Any = type(outline)
-    # Copies, since merging an adapter changes the model's tensors in place.
-    copies = {key: tensor.clone() for key, tensor in weights.items()}
     module, report = kind.from_pretrained(
-        None, config=settings, state_dict=copies, output_loading_info=True, ignore_mismatched_sizes=True
+        None, config=settings, state_dict=dict(weights), output_loading_info=True, ignore_mismatched_sizes=True
     )
     lacking = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
     return module.eval(), sorted(filter(fitting.counts, lacking))
@@ -145,7 +143,8 @@ def adapted_network(config: dict[str, Any], weights: Weights, adapter: dict[str,
     heads = [tensor for key, tensor in changes.items() if ".classifier." in key and "lora_" not in key]
     if heads and len(heads[-1]) != settings.num_labels:
         settings.num_labels = len(heads[-1])
-    module, lacking = _model(settings, weights)
+    # Copies, since merging changes the model's tensors in place.
+    module, lacking = _model(settings, {key: tensor.clone() for key, tensor in weights.items()})
     # peft saves DoRA's lengths under an older name, which only its own loader renames.
     changes = {f"{key}.weight" if key.endswith("lora_magnitude_vector") else key: t for key, t in changes.items()}
     try:

@@ -71,11 +71,11 @@ def networks_in(file: TorchFile) -> tuple[list[Saved], list[str]]:
     return networks, left_out
 
 
-def weights_in(content: bytes) -> list[Saved]:
+def weights_in(content: bytes, trust: Trust | None = None) -> list[Saved]:
     """Each state_dict in a safetensors or pickled file, whatever classes it was saved from."""
     if formats.format_of(content) == Format.SAFETENSORS:
         return [Saved("", safetensors_weights(content))]
-    return networks_in(TorchFile(content))[0]
+    return networks_in(TorchFile(content, trust))[0]
 
 
 def _flattening(module: nn.Module) -> nn.Module | None:
