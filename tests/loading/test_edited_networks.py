@@ -74,6 +74,12 @@ def test_networks_of_one_shape_are_rivals_for_the_statistics_to_settle():
     assert fits_one_of(content, model, shape=(3, 32, 32)) == "timm:tf_mobilenetv3_small_075"
 
 
+def test_a_head_on_a_network_that_was_published_without_one():
+    model = timm.create_model("vit_small_patch14_dinov2", num_classes=3, depth=1, img_size=28)
+    options = {"architecture": "timm:vit_small_patch14_dinov2(depth=1)", "shape": (3, 28, 28)}
+    assert_networks(to_bytes(model.state_dict()), [model], IMAGES[..., :28, :28], **options)
+
+
 def test_mnasnet_and_old_densenet_keys():
     model = settled(torchvision.models.mnasnet0_5(num_classes=2))
     assert_networks(to_bytes(dict(model.state_dict())), [model])

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache, partial, reduce
 from importlib import resources
@@ -58,7 +58,7 @@ def _index() -> dict[str, list[str]]:
 def _check_arguments(arguments: Mapping[str, Any]) -> None:
     for key, value in arguments.items():
         values = value if isinstance(value, list | tuple) else [value]
-        kinds = (bool, int, float, type(None), *([str] if key in _TEXT_ARGUMENTS else []))
+        kinds: tuple[type, ...] = (bool, int, float, type(None), *([str] if key in _TEXT_ARGUMENTS else []))
         if _FETCHING_ARGUMENTS.search(key) or not all(isinstance(item, kinds) for item in values):
             raise UnscannableError(Cause.UNSUPPORTED, f"The argument {key[:60]} could fetch files or code; remove it.")
         if re.search("depth|layers|blocks", key):
@@ -214,7 +214,7 @@ def recognise(weights: Weights, shape: Shape | None = None, hint: str | None = N
         )
     twin = first.architecture.name.replace("torchvision:", "timm:")
     others = [name for name in matches if name not in preferred and name != twin and first.has_statistics]
-    alternatives = [
+    alternatives: list[Callable[[], Loaded]] = [
         *(fit.build for fit in rest if rivals),
         *first.alternatives(),
         *(partial(_built, name, weights, shape) for name in others),

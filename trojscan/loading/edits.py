@@ -113,7 +113,7 @@ def fit_stem(module: nn.Module, weights: Weights) -> list[str]:
     if not (found := _stem(module)):
         return []
     stem, own = found[1], _below(weights, found[0])
-    if "weight" not in own or own["weight"].ndim != 4 or len(own["weight"]) != stem.out_channels:
+    if stem.groups != 1 or "weight" not in own or own["weight"].ndim != 4 or len(own["weight"]) != stem.out_channels:
         return []
     _, channels, rows, columns = own["weight"].shape
     resized = (rows, columns) != stem.kernel_size

@@ -121,6 +121,9 @@ def _size_arguments(
             arguments |= {"img_size": shape[1:]} if library == "timm" else {"image_size": shape[1]}
         elif found and found[1:] == expected[key][1:] and architecture.takes_class_count:
             arguments["num_classes"] = found[0]
+    heads = [key for key in state_dicts.matrices(weights) if edits.is_head(key)]
+    if library == "timm" and heads and not getattr(outline, "num_classes", 1):  # published without a classifier
+        arguments["num_classes"] = len(weights[heads[-1]])
     is_fixed = library == "timm" and getattr(outline, "pretrained_cfg", {}).get("fixed_input_size")
     if is_fixed and shape and not any("pos_embed" in key for key in expected):  # such as Swin's windows
         arguments["img_size"] = shape[1:]
