@@ -51,7 +51,7 @@ _ENUMERATION_HOMES = re.compile(
 _CLASS_NAME = re.compile(r"_*[A-Z]\w*(\._*[A-Z]\w*)*")
 # What the classes that cloudpickle embeds are made of, and commonly mention.
 _CODE_PARTS = re.compile(
-    r"""cloudpickle\.[.\w]+ | builtins\.(property|classmethod|staticmethod|super|repr) | _thread\.get_ident
+    r"""cloudpickle\.[.\w]+ | builtins\.(property|classmethod|staticmethod|super|repr|getattr) | _thread\.get_ident
     | (dataclasses|typing|abc|math|enum)\.\w+ | types\.MappingProxyType | torch\.(?!load|save|hub|compile)[a-z]\w*""",
     re.VERBOSE,
 )
