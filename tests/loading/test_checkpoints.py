@@ -133,7 +133,7 @@ def test_only_exported_programs_need_trust(kind):
         torch.jit.save(torch.jit.script(model) if kind == "script" else torch.jit.trace(model, IMAGES), sink)
     if kind == "export":
         assert refusal(sink.getvalue()).cause == Cause.NEEDS_TRUST
-    assert len(assert_same(sink.getvalue(), model, trust_code=True).layers) == 8
+    assert len(assert_same(sink.getvalue(), model, trust_code=kind == "export").layers) == 8
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from trojscan.loading import limits
 from trojscan.loading.allowed import import_trusted
 from trojscan.loading.keras_graph import Layer
 from trojscan.loading.keras_layers import unsupported
-from trojscan.loading.torch_files import _member, open_archive
+from trojscan.loading.torch_files import open_archive, read_member
 
 MAX_CONFIG_BYTES = 32 << 20
 # Deflate, shuffle, checksums and LZF. For any other, HDF5 would look for a plug-in to load.
@@ -30,8 +30,8 @@ class KerasFile:
         self._zipped = content.startswith(b"PK")
         if self._zipped:
             archive = open_archive(content)
-            text, content = _member(archive, "config.json"), _member(archive, "model.weights.h5")
-            release = json.loads(_member(archive, "metadata.json")).get("keras_version", "")
+            text, content = read_member(archive, "config.json"), read_member(archive, "model.weights.h5")
+            release = json.loads(read_member(archive, "metadata.json")).get("keras_version", "")
         self._root = self._h5py.File(io.BytesIO(content), "r")
         if not self._zipped:
             if "model_config" not in self._root.attrs:

@@ -17,12 +17,14 @@ from trojscan.loading import architectures, contents, fitting, formats, limits, 
 from trojscan.loading.allowed import Trust
 from trojscan.loading.contents import Saved
 from trojscan.loading.formats import Format
+from trojscan.loading.keras_module import KerasModule
 from trojscan.loading.loaded import Loaded
 from trojscan.loading.onnx_module import OnnxModule
 from trojscan.loading.pickles import Record
 from trojscan.loading.saved_modules import ModuleBuilder
 from trojscan.loading.state_dicts import Weights
 from trojscan.loading.torch_files import TorchFile
+from trojscan.loading.torchscript_module import TorchScriptModule
 from trojscan.zoo.entry import Preprocessing, Shape
 
 _OTHER_TASKS = ("detection", "segmentation", "video", "optical_flow")
@@ -183,21 +185,29 @@ def _exported(content: bytes, trust: Trust) -> Loaded:
 
 
 def _scripted(content: bytes, trust: Trust) -> Loaded:
-    if not trust.granted:
-        raise UnscannableError(Cause.NEEDS_TRUST, "Loading TorchScript can run its code; pass --trust-code.")
+    try:
+        module = TorchScriptModule(content)
+        if not (trust.granted and module.unlisted):
+            return Loaded(module, description=module.description)
+    except UnscannableError as refusal:
+        if not trust.granted or refusal.cause not in (Cause.NEEDS_TRUST, Cause.UNSAFE):
+            raise
     trusted = torch.jit.load(io.BytesIO(content), map_location="cpu").eval().float()
     return Loaded(trusted, description="TorchScript, run by torch")
+
+
+def _graph(graph: OnnxModule | KerasModule) -> Loaded:
+    steps = Preprocessing(input_shape=graph.input_shape, pixel_range=graph.pixel_max)
+    return Loaded(graph, steps, graph.fixed_batch, graph.description)
 
 
 def load_file(content: bytes, request: Request, beside: Mapping[str, bytes]) -> list[Loaded]:
     """`beside` holds the other files of its folder, by their paths from there."""
     match formats.format_of(content):
         case Format.ONNX:
-            graph = OnnxModule(content, beside)
-            steps = Preprocessing(input_shape=graph.input_shape, pixel_range=graph.pixel_max)
-            return [Loaded(graph, steps, graph.fixed_batch, graph.description)]
+            return [_graph(OnnxModule(content, beside))]
         case Format.KERAS:
-            raise UnscannableError(Cause.UNSUPPORTED, "The file is a Keras model; export it to ONNX.")
+            return [_graph(KerasModule(content))]
         case Format.TORCHSCRIPT:
             return [_scripted(content, request.trust)]
         case Format.EXPORT:

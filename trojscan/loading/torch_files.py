@@ -18,7 +18,7 @@ from trojscan.loading.allowed import Trust
 from trojscan.loading.pickles import Persistent, Reader, Record
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
-_STORAGE_TYPES = {
+STORAGE_TYPES = {
     "FloatStorage": torch.float32,
     "DoubleStorage": torch.float64,
     "HalfStorage": torch.float16,
@@ -49,7 +49,7 @@ def open_archive(content: bytes) -> zipfile.ZipFile:
     return archive
 
 
-def _member(archive: zipfile.ZipFile, name: str) -> bytes:
+def read_member(archive: zipfile.ZipFile, name: str) -> bytes:
     # Without a size, zipfile inflates all there is before it notices that the declared size was a lie.
     with archive.open(name) as member:
         return member.read(archive.getinfo(name).file_size)
@@ -92,10 +92,10 @@ class TorchFile:
     def _read_archive(self, content: bytes) -> Any:
         archive = open_archive(content)
         folder = archive.namelist()[0].partition("/")[0]
-        root = self._reader.read(io.BytesIO(_member(archive, f"{folder}/data.pkl")))
-        if f"{folder}/byteorder" in archive.namelist() and _member(archive, f"{folder}/byteorder") != b"little":
+        root = self._reader.read(io.BytesIO(read_member(archive, f"{folder}/data.pkl")))
+        if f"{folder}/byteorder" in archive.namelist() and read_member(archive, f"{folder}/byteorder") != b"little":
             raise UnscannableError(Cause.UNSUPPORTED, "The file was saved on a big-endian machine; save it again.")
-        self._attach(self._reader.persistents, lambda key: _member(archive, f"{folder}/data/" + key))
+        self._attach(self._reader.persistents, lambda key: read_member(archive, f"{folder}/data/" + key))
         return root
 
     def _read_stream(self, content: bytes) -> Any:
@@ -109,7 +109,7 @@ class TorchFile:
             return first if len(more) == 1 else more
         _, _, root, keys = (self._reader.read(stream) for _ in range(4))
         storages = self._reader.persistents[known:]
-        widths = {storage.key[2]: _STORAGE_TYPES[storage.key[1].name].itemsize for storage in storages}
+        widths = {storage.key[2]: STORAGE_TYPES[storage.key[1].name].itemsize for storage in storages}
         position, spans = stream.tell(), {}
         for key in keys:
             start = position + 8
@@ -142,7 +142,7 @@ class TorchFile:
 
     def _storage(self, value: Any) -> Tensor:
         value = self._nested[value] if isinstance(value, Record) else value
-        raw, dtype = self._storages[id(value)](), _STORAGE_TYPES[value.key[1].name]
+        raw, dtype = self._storages[id(value)](), STORAGE_TYPES[value.key[1].name]
         return raw.view(dtype) if len(raw) else torch.empty(0, dtype=dtype)
 
     def array(self, record: Record) -> Any:

@@ -11,7 +11,7 @@ from torch import Tensor
 from trojscan.base.errors import Cause, UnscannableError
 from trojscan.loading import limits, torchscript_quantised
 from trojscan.loading.pickles import Global, Persistent, Reader, Record
-from trojscan.loading.torch_files import _STORAGE_TYPES, _member, open_archive
+from trojscan.loading.torch_files import STORAGE_TYPES, open_archive, read_member
 from trojscan.loading.torchscript_code import MAX_CODE_BYTES, Code, needs_trust
 from trojscan.loading.torchscript_interpreter import Interpreter, Script
 from trojscan.loading.torchscript_operators import FILE_OPERATORS
@@ -52,7 +52,7 @@ class Archive:
         self.root = self._unpickle("data")
 
     def _member(self, name: str) -> bytes:
-        return _member(self._zip, self._folder + name)
+        return read_member(self._zip, self._folder + name)
 
     def _code(self, names: set[str]) -> Code:
         files = sorted(name for name in names if name.startswith("code/") and name.endswith(".py"))
@@ -120,7 +120,7 @@ class Archive:
             raise ValueError("a tensor's shape is not a short list of whole numbers")
         self._tensor_bytes += 4 * math.prod(shape)
         limits.check("bytes of tensors", self._tensor_bytes, self._room)
-        dtype = (_STORAGE_TYPES | _QUANTISED_STORAGE).get(kind.name)
+        dtype = (STORAGE_TYPES | _QUANTISED_STORAGE).get(kind.name)
         if dtype is None:
             raise needs_trust(str(kind))
         name = f"{folder}/{key}"
