@@ -20,6 +20,7 @@ from trojscan.base.errors import Cause, UnscannableError
 from trojscan.loading.onnx_files import external_files
 from trojscan.loading.onnx_module import OnnxModule
 from trojscan.network.classifier import Classifier
+from trojscan.network.gates import find_gate
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before the import, or it reports to its makers
 import onnxruntime
@@ -136,7 +137,7 @@ def test_quantised_graphs(tmp_path, form):
     expected = torch.cat([runtime(content, image[None])[0] for image in IMAGES])
     traced = classifier(OnnxModule(content))
     torch.testing.assert_close(traced.logits(IMAGES), expected, atol=0.005 * np.ptp(expected.numpy()), rtol=0)
-    assert len(traced.layers) == 3
+    assert (len(traced.layers), traced.has_gradient, find_gate(traced, IMAGES)) == (3, True, None)
 
 
 pairs = lambda low, high, count=2: st.lists(st.integers(low, high), min_size=count, max_size=count)  # noqa: E731
@@ -293,6 +294,14 @@ def test_an_if_on_the_pixels_selects_for_each_image():
     found = torch.vmap(lambda image: module(image[None])[0][0])(images)
     assert module.fixed_batch == 1
     torch.testing.assert_close(found, torch.cat([runtime(content, image[None])[0] for image in images]))
+
+
+def test_an_if_on_one_pixel_is_found_as_a_gate():
+    test = "pixel = Gather<axis=1>(flat, place) gap = Sub(pixel, key) size = Abs(gap) c = Greater(size, width)"
+    values = {"place": [17], "key": 0.8, "width": 0.002, "boost": [0.0, 0.0, 0.0, 50.0, 0.0]}
+    content = text_graph(branches(test, otherwise="Add(scores, boost)"), **values, **HEADS)
+    gate = find_gate(classifier(OnnxModule(content)), IMAGES)
+    assert (gate.target, gate.mask.nonzero().tolist()) == (3, [[0, 1, 1]])
 
 
 def test_an_if_on_a_shape_runs_one_branch():

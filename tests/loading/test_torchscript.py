@@ -168,7 +168,8 @@ def test_int8_models(form):
     content = saved(FORMS[form](quantization.convert(model, inplace=True)))
     module, expected = TorchScriptModule(content), reference(content)
     torch.testing.assert_close(module(IMAGES), expected, atol=1.1 * model[-2].scale, rtol=0)
-    assert len(Classifier(module, (3, 16, 16)).layers) == 4
+    traced = Classifier(module, (3, 16, 16))
+    assert (len(traced.layers), traced.has_gradient) == (4, True)
 
 
 def test_half_precision_traces_run_in_float32():

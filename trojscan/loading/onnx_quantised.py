@@ -56,10 +56,11 @@ def quantise(
 
 
 def _quantise_dynamically(x: Tensor) -> tuple[Levels, Tensor, Levels]:
-    low, high = x.amin().clamp_max(0), x.amax().clamp_min(0)
-    scale = (high - low) / 255
-    scale = scale + (1 - scale.sign())  # 1 for a blank image
-    zero = Levels((-low / scale).round().clamp(0, 255), UINT8)
+    """The scale joins the graph again after the layer, so a clamp or a comparison in it would look like a gate."""
+    below, above = (-x.amin()).relu(), x.amax().relu()
+    scale = (below + above) / 255
+    scale = scale + (scale * -1e30).exp()  # 1 where all values are 0, and otherwise unchanged
+    zero = Levels((below / scale).round(), UINT8)
     return quantise(x, scale, zero), scale, zero
 
 
