@@ -4,8 +4,9 @@ import logging
 import os
 import secrets
 import subprocess
+import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,6 +20,9 @@ _ALWAYS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
 # Despite its name, this keeps every Ray process on the loopback address.
 _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 _TOKEN = secrets.token_hex(32)  # keeps other users of this machine out; Ray reads it once in a process
+# Without this module Ray starts minimal agents. The full ones serve only the dashboard, and a busy machine cannot start
+# them in the 15 s that Ray allows.
+_NO_DASHBOARD = {"ray.dashboard.optional_deps": None}
 _OBJECT_STORE_BYTES = 256 << 20  # only results pass through it
 
 
@@ -30,17 +34,15 @@ class Session:
 
 
 @contextmanager
-def _environment(values: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in values}
-    os.environ.update(values)
+def _overriding(table: MutableMapping[str, Any], values: Mapping[str, Any]) -> Iterator[None]:
+    before = {name: table[name] for name in values if name in table}
+    table.update(values)
     try:
         yield
     finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+        for name in values:
+            table.pop(name, None)
+        table.update(before)
 
 
 def _descendants() -> set[int]:
@@ -61,7 +63,10 @@ def _ending_with_this_process(pids: set[int]) -> Iterator[None]:
 @contextmanager
 def ray_session(address: str | None, cpus: int | None) -> Iterator[Session]:
     local = not address or address.startswith(("127.", "localhost"))
-    with _environment(_ALWAYS | (_LOOPBACK if local else {})), tempfile.TemporaryDirectory(prefix="trojscan-") as home:
+    with (
+        _overriding(os.environ, _ALWAYS | (_LOOPBACK if local else {})),
+        tempfile.TemporaryDirectory(prefix="trojscan-") as home,
+    ):
         try:
             import ray
         except ImportError:
@@ -78,7 +83,8 @@ def ray_session(address: str | None, cpus: int | None) -> Iterator[Session]:
             else:
                 # Without this file in HOME, Ray asks three cloud metadata addresses where it is running.
                 Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-                with _environment({"HOME": home, "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN", _TOKEN)}):
+                private = {"HOME": home, "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN", _TOKEN)}
+                with _overriding(os.environ, private), _overriding(sys.modules, _NO_DASHBOARD):
                     ray.init(
                         "local",
                         num_cpus=cpus,
@@ -86,7 +92,7 @@ def ray_session(address: str | None, cpus: int | None) -> Iterator[Session]:
                         object_store_memory=_OBJECT_STORE_BYTES,
                         **quiet,
                     )
-        except (ConnectionError, RuntimeError, ValueError, OSError) as error:
+        except Exception as error:  # a node that starts too slowly raises the bare class
             raise TrojscanError(
                 f"cannot {f'join the Ray cluster at {address}' if address else 'start Ray'}: {describe(error)}"
             ) from error
