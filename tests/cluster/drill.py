@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pandas as pd
 import s3fs
-from sandbox import OBJECT_STORE_BYTES, RAY, enter, start_head, submit, wait_for
+from sandbox import OBJECT_STORE_BYTES, enter, start_head, submit, wait_for
 
 ZOO, SCRATCH = map(Path, sys.argv[1:])
 enter(SCRATCH)
@@ -25,7 +25,9 @@ def pids(pattern):
 
 def start_node(name, address):
     """Each node has a disk of its own, without the driver's files."""
-    start = f"{RAY} start --address 127.0.0.1:6379 --node-name {name} --num-cpus 1 --num-gpus 0"
+    start = (
+        f"{sys.executable} -m light_nodes start --address 127.0.0.1:6379 --node-name {name} --num-cpus 1 --num-gpus 0"
+    )
     start += f" --object-store-memory {OBJECT_STORE_BYTES} --node-ip-address {address}"
     # Ray lets no node join while this is 0. The namespace, which has only loopback, keeps it local instead.
     joining = os.environ | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
