@@ -16,7 +16,7 @@ from trojscan.run import sources
 BLOCKS = "def gain():\n    return 2\n"
 NET = """
 from dataclasses import dataclass
-import enum, numpy, torch
+import argparse, enum, numpy, torch
 from own_blocks import gain
 
 class Mode(enum.Enum):
@@ -34,11 +34,12 @@ class Net(torch.nn.Module):
         super().__init__()
         self.layer, self.settings = torch.nn.Conv2d(3, classes, 32), Settings()
         self.activation, self.squash = torch.relu, squash
+        self.options = argparse.Namespace(gain=1)
         self.mode, self.scale, self.order = Mode.SHIFTED, numpy.sqrt(2), numpy.array([2, 0, 1])
 
     def forward(self, x):
         x = x[:, self.order] * self.scale if self.mode == Mode.SHIFTED else x
-        return gain() * self.squash(self.layer(self.activation(x - self.settings.shift))).flatten(1)
+        return self.options.gain * gain() * self.squash(self.layer(self.activation(x - self.settings.shift))).flatten(1)
 """
 
 

@@ -115,7 +115,8 @@ class ModuleBuilder:
             kind = allowed.library_class(named) if is_config else allowed.trusted_object(named, self._trust)
         if not isinstance(kind, type):
             return record
-        self._built[id(record)] = instance = object.__new__(kind)
+        instance: Any = SimpleNamespace() if kind is SimpleNamespace else object.__new__(kind)
+        self._built[id(record)] = instance
         vars(instance).update(self.build(record.state))
         if is_config and vars(instance).get("_attn_implementation_internal") not in _PLAIN_ATTENTION:
             vars(instance)["_attn_implementation_internal"] = "eager"
