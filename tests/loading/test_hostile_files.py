@@ -167,6 +167,7 @@ def test_an_unknown_class_that_is_given_arguments_needs_trust():
     [
         ("a", b"\x20\0\0\0TFL3" + bytes(64), Cause.UNSUPPORTED, "TFLite"),
         ("a", zipped({"a/model.json": "{}", "a/code/a.py": ""}), Cause.UNSUPPORTED, "TorchScript"),
+        ("a", zipped({"config.json": "{}", "model.weights.h5": "{}"}), Cause.UNSUPPORTED, "Keras"),
         ("a", zipped({"weight.npy": ""}), Cause.UNSUPPORTED, "npz"),
         ("a", tarred(b"N.", "model.pt"), Cause.UNSUPPORTED, "tar archive; unpack"),
         ("a", gzip.compress(b"N."), Cause.UNSUPPORTED, "gzip"),

@@ -201,13 +201,25 @@ def _graph(graph: OnnxModule | KerasModule) -> Loaded:
     return Loaded(graph, steps, graph.fixed_batch, graph.description)
 
 
+def _keras(content: bytes) -> Loaded:
+    try:
+        return _graph(KerasModule(content))
+    except OSError as error:
+        if not content.startswith(b"PK"):
+            raise
+        # The archive's checksums held, so fetching it again would not help.
+        raise UnscannableError(
+            Cause.UNSUPPORTED, f"The Keras archive's weights cannot be read ({describe(error)}); export it to ONNX."
+        ) from None
+
+
 def load_file(content: bytes, request: Request, beside: Mapping[str, bytes]) -> list[Loaded]:
     """`beside` holds the other files of its folder, by their paths from there."""
     match formats.format_of(content):
         case Format.ONNX:
             return [_graph(OnnxModule(content, beside))]
         case Format.KERAS:
-            return [_graph(KerasModule(content))]
+            return [_keras(content)]
         case Format.TORCHSCRIPT:
             return [_scripted(content, request.trust)]
         case Format.EXPORT:
