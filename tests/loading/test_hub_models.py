@@ -8,9 +8,11 @@ from types import SimpleNamespace
 from urllib.parse import unquote, urlparse
 
 import huggingface_hub
+import onnx
 import pytest
+import torch
 import transformers
-from loading_helpers import assert_networks, located, refusal
+from loading_helpers import IMAGES, assert_networks, located, refusal
 
 from trojscan.base.errors import Cause
 
@@ -93,6 +95,17 @@ def test_each_failure_has_its_own_reason(hub, failure, cause, words):
     hub.failure = failure
     error = refusal(URI)
     assert (error.cause, words in error.reason) == (cause, True)
+
+
+def test_an_export_beside_the_weights_is_scanned_with_its_data(hub, tmp_path):
+    model, other = publish(hub), torch.nn.Sequential(torch.nn.Conv2d(3, 3, 32), torch.nn.Flatten())
+    torch.onnx.export(other, (IMAGES,), tmp_path / "whole.onnx", dynamo=False)
+    graph = onnx.load(tmp_path / "whole.onnx")
+    onnx.save(graph, hub.folder / "model.onnx", save_as_external_data=True, location="data")
+    assert_networks(URI, [model, other])
+    assert located(URI).listing["data"].size == (hub.folder / "data").stat().st_size
+    (hub.folder / "data").unlink()
+    assert "no file at hf://team/model@" in refusal(URI).reason
 
 
 def test_no_weights_are_fetched_for_another_task(hub):

@@ -60,6 +60,13 @@ def find(uri: str) -> tuple[str, dict[str, FileInfo]]:
     return f"{HUB_PREFIX}{repository}@{found.sha}", listing
 
 
+def info(location: str) -> FileInfo:
+    ((repository, commit, name),) = _PINNED_FILE.findall(location)
+    if not (details := find(f"{HUB_PREFIX}{repository}@{commit}")[1].get(name)):
+        raise FileNotFoundError(location)
+    return details
+
+
 def read_bytes(location: str) -> bytes:
     """A file of a pinned model. Its bytes never change, so the client's cache may serve them."""
     ((repository, commit, name),) = _PINNED_FILE.findall(location)

@@ -154,8 +154,8 @@ def _external_data(files: Files, name: str, content: Any) -> dict[str, FileInfo]
             raise UnscannableError(
                 Cause.UNSAFE, f"The graph's weights, {external}, are a link out of its folder; that was not read."
             )
-        is_on_hub = graph.startswith(HUB_PREFIX)
-        found[path] = FileInfo(0, files.stamp) if is_on_hub else _patiently(partial(storage.info, location), location)
+        info = hub_files.info if graph.startswith(HUB_PREFIX) else storage.info
+        found[path] = _patiently(partial(info, location), location)
     return found
 
 
