@@ -204,12 +204,12 @@ def _graph(graph: OnnxModule | KerasModule) -> Loaded:
 def _keras(content: bytes) -> Loaded:
     try:
         return _graph(KerasModule(content))
-    except OSError as error:
+    except (OSError, KeyError) as error:
         if not content.startswith(b"PK"):
             raise
         # The archive's checksums held, so fetching it again would not help.
         raise UnscannableError(
-            Cause.UNSUPPORTED, f"The Keras archive's weights cannot be read ({describe(error)}); export it to ONNX."
+            Cause.UNSUPPORTED, f"The Keras archive cannot be read ({describe(error)}); export it to ONNX."
         ) from None
 
 
