@@ -19,7 +19,7 @@ from trojscan.network import gradients, rewriting
 from trojscan.network.feeding import Feed
 from trojscan.network.graph import Graph, Node
 from trojscan.network.layers import Layer, find_layers
-from trojscan.network.outputs import class_outputs, rows_of_scores
+from trojscan.network.outputs import as_logits, class_outputs, rows_of_scores
 from trojscan.network.program import Constants, Program, Swaps
 from trojscan.network.recording import agree, differs_alone, record, refuse_scripted_reads
 from trojscan.network.replay import Forward, Replayer
@@ -289,9 +289,7 @@ class Classifier:
 
 def _outputs(feed: Feed, last: Layer, program: Program, images: Tensor) -> Outputs:
     (scores, features), count = feed.run(program, images)
-    logits = scores.reshape(count, -1)[: len(images)].float()
-    if logits.shape[1] == 1:
-        logits = torch.cat([-logits, logits], 1) / 2
+    logits = as_logits(scores, count)[: len(images)]
     features = features if isinstance(features, Tensor) else gradients.as_float(features)
     return Outputs(logits, last.by_neuron(features, count)[: len(images)].mean(1, dtype=torch.float32))
 

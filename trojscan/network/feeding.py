@@ -1,5 +1,6 @@
 """Pixels in [0, 1] as a program's input."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,6 +9,28 @@ from torch import Tensor
 from trojscan.base.errors import Cause, UnscannableError
 from trojscan.network.program import Program
 from trojscan.zoo.entry import Preprocessing, Shape
+
+_USUAL_SCALINGS: dict[str, dict[str, Any]] = {
+    "no mean, std or pixel_range": {},
+    "pixel_range 255": {"pixel_range": 255.0},
+    "mean 0.5 and std 0.5": {"mean": (0.5,), "std": (0.5,)},
+    "mean 0.1307 and std 0.3081": {"mean": (0.1307,), "std": (0.3081,)},
+    "mean 0.485 0.456 0.406 and std 0.229 0.224 0.225": {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)},
+}
+
+
+def usual_alternatives(stated: Preprocessing, channels: int) -> dict[str, Preprocessing]:
+    """What people mean when they state the wrong preprocessing, by the words that would put it right."""
+    plain = replace(stated, pixel_range=None, mean=None, std=None)
+    options = {
+        fix: replace(plain, **change)
+        for fix, change in _USUAL_SCALINGS.items()
+        if len(change.get("mean", ())) <= channels
+    }
+    if channels == 3:
+        other_order = "rgb" if stated.channel_order == "bgr" else "bgr"
+        options[f"channel_order {other_order}"] = replace(stated, channel_order=other_order)
+    return options
 
 
 class Feed:

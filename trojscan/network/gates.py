@@ -13,6 +13,7 @@ from trojscan.network.classifier import Classifier
 from trojscan.network.graph import Node, ancestors, descendants
 from trojscan.network.layers import is_layer
 from trojscan.network.opening import Opener, is_switch, on_one_image, stamped
+from trojscan.network.outputs import as_logits
 from trojscan.network.switches import activation_masks, is_decision
 
 _IMAGES = 16
@@ -54,9 +55,8 @@ def _classes_given(classifier: Classifier, images: Tensor, opened: Tensor, ends:
     rows = []
     for image, other in zip(images, opened, strict=True):
         (scores,) = on_one_image(classifier, scoring, image, *on_one_image(classifier, reading, other))
-        rows.append(scores[0].flatten())
-    scores = torch.stack(rows)
-    return scores.argmax(1) if scores.shape[1] > 1 else (scores[:, 0] > 0).long()
+        rows.append(as_logits(scores, len(scores))[0])
+    return torch.stack(rows).argmax(1)
 
 
 def _proof(

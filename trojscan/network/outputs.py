@@ -42,6 +42,12 @@ def rows_of_scores(output: Any) -> dict[str, Tensor]:
     return rows
 
 
+def as_logits(scores: Tensor, images: int) -> Tensor:
+    """(images, classes). A single score stands for two classes."""
+    logits = scores.reshape(images, -1).float()
+    return torch.cat([-logits, logits], 1) / 2 if logits.shape[1] == 1 else logits
+
+
 def _width(node: Node) -> int:
     return math.prod(node.shape[1:])
 

@@ -12,7 +12,11 @@ aten = torch.ops.aten
 _SQUASHES = (aten._softmax, aten._log_softmax, aten.sigmoid)
 _OVER_SQUASH = (aten.log, aten.exp, aten.reshape, aten.clone, aten.squeeze, aten.unsqueeze, aten._to_copy)
 _BATCH_NORMS = (aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm)
-_CUDA_ATTENTIONS = (aten._scaled_dot_product_efficient_attention, aten._scaled_dot_product_cudnn_attention)
+_ATTENTIONS = (
+    aten._scaled_dot_product_flash_attention_for_cpu,
+    aten._scaled_dot_product_efficient_attention,
+    aten._scaled_dot_product_cudnn_attention,
+)
 
 
 class Norm(NamedTuple):
@@ -84,8 +88,16 @@ def pool_before_relu(graph: Graph) -> None:
 
 
 def let_torch_choose_attention(graph: Graph) -> None:
-    """The CUDA kernel that was recorded suits only the recorded precision, strides and alignment."""
+    """The kernel that was recorded suits only the recorded precision, strides and alignment."""
     for node, result in _first_results(graph.nodes):
-        if node.operation in _CUDA_ATTENTIONS:
-            # Query, key, value and bias; then, after a flag for the backward pass, dropout and causality.
-            result.become(aten.scaled_dot_product_attention.default, *node.args[:4], *node.args[5:7], **node.kwargs)
+        if node.operation in _ATTENTIONS:
+            names = (argument.name for argument in node.target._schema.arguments)
+            given = dict(zip(names, node.args, strict=False)) | node.kwargs
+            options = {name: given[name] for name in ("dropout_p", "is_causal", "scale") if name in given}
+            result.become(
+                aten.scaled_dot_product_attention.default,
+                *node.args[:3],
+                given.get("attn_mask", given.get("attn_bias")),
+                enable_gqa=given["query"].shape[1] != given["key"].shape[1],
+                **options,
+            )

@@ -1,14 +1,26 @@
-"""A loaded network and example files in; the classifier to measure and its examples out."""
+"""A loaded network and example files in; the classifiers to measure and their examples out."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
+from functools import partial
 
+import numpy as np
+import torch
+
+from trojscan.base.errors import Cause, UnscannableError
+from trojscan.base.text import printable
 from trojscan.cluster.work import Place
-from trojscan.loading.checkpoints import Loaded
 from trojscan.loading.input_shapes import settle_shape
+from trojscan.loading.loaded import Loaded
 from trojscan.network.classifier import Classifier
-from trojscan.zoo.entry import Preprocessing
+from trojscan.network.replay import CAPTURE_LOCK
+from trojscan.run.choosing import choose, stated_classes
+from trojscan.zoo.entry import Preprocessing, Shape
 from trojscan.zoo.examples import Examples, natural_shape, read_examples
+
+MAX_CLASS_OUTPUTS = 16
+_IMAGES_TO_PLACE_CLASSES = 100
 
 
 @dataclass(frozen=True)
@@ -18,21 +30,80 @@ class Prepared:
     network: str  # the verdicts column of that name
 
 
+def _settled(loaded: Loaded, stated: Shape | None, of_examples: Shape | None) -> tuple[Loaded, Shape]:
+    try:
+        return loaded, settle_shape(loaded, stated, of_examples)
+    except UnscannableError as refusal:
+        if refusal.cause is Cause.INPUT and not loaded.fixed_batch:
+            # Exports often declare any batch size, yet reshape to the single image that they were traced on.
+            with suppress(UnscannableError):
+                single = replace(loaded, fixed_batch=1)
+                return single, settle_shape(single, stated, of_examples)
+        raise
+
+
+def _classifier(shape: Shape, steps: Preprocessing, place: Place, loaded: Loaded, output: int = 0) -> Classifier:
+    module = loaded.module.to(place.device)
+    return Classifier(module, shape, steps, place.device, place.threads, loaded.fixed_batch, output)
+
+
+def _alternative(shape: Shape, steps: Preprocessing, place: Place, first: Loaded, loaded: Loaded) -> Classifier:
+    if loaded is not first:
+        settle_shape(loaded, shape, None)
+    return _classifier(shape, steps, place, loaded)
+
+
+def _agreement(classifier: Classifier, pixels: np.ndarray, classes: np.ndarray) -> float:
+    """How much more often two images get one class if they are of one class, however the classes are numbered."""
+    predicted = classifier.logits(torch.from_numpy(pixels)).argmax(1).cpu().numpy()
+    first, second = np.triu_indices(len(predicted), 1)
+    together, alike = predicted[first] == predicted[second], classes[first] == classes[second]
+    return float(together[alike].sum() / max(1, alike.sum()) - together[~alike].sum() / max(1, (~alike).sum()))
+
+
+def _examples_by_output(classifiers: list[Classifier], examples: Examples | None) -> list[Examples | None]:
+    """Heads may answer different questions, so only the one that follows the examples' classes is held to them."""
+    if len(classifiers) == 1 or examples is None or (classes := stated_classes(examples)) is None:
+        return [examples] * len(classifiers)
+    pixels = examples.pixels[:_IMAGES_TO_PLACE_CLASSES]
+    owner = max(classifiers, key=partial(_agreement, pixels=pixels, classes=classes))
+    return [examples if found is owner else replace(examples, labels=None, groups=None) for found in classifiers]
+
+
 def prepare(
     loaded: Loaded, stated: Preprocessing, given: Mapping[str, bytes] | Examples | None, place: Place
 ) -> list[Prepared]:
-    """One for each class output of the network, the main one first.
+    """One for each class output of the network, the main one first; again for single images, if those fare otherwise.
 
     `given` holds the example files, or pixels that already have the network's input shape.
+    It may run on one thread while another searches an earlier model.
     """
     steps = stated.over(loaded.preprocessing)
+    examples: Examples | None
     if isinstance(given, Examples):
         channels, rows, columns = given.pixels.shape[1:]
-        shape, examples = settle_shape(loaded, (channels, rows, columns), None), given
+        (loaded, shape), examples = _settled(loaded, (channels, rows, columns), None), given
     else:
-        shape = settle_shape(loaded, steps.input_shape, natural_shape(given, steps) if given else None)
+        loaded, shape = _settled(loaded, steps.input_shape, natural_shape(given, steps) if given else None)
         examples = read_examples(given, shape, steps) if given else None
-    classifier = Classifier(
-        loaded.module.to(place.device), shape, steps, place.device, place.threads, loaded.fixed_batch
-    )
-    return [Prepared(classifier, examples, loaded.description)]
+
+    with CAPTURE_LOCK if torch.device(place.device).type == "cuda" else nullcontext():
+        loaded, main, remark = choose(loaded, partial(_alternative, shape, steps, place, loaded), examples)
+        ways = [("", loaded, main)]
+        if main.differs_alone:
+            single = replace(loaded, fixed_batch=1)
+            ways.append(("one image at a time", single, _classifier(shape, steps, place, single)))
+        prepared = []
+        for way, network, first in ways:
+            if len(names := first.output_names) > MAX_CLASS_OUTPUTS:
+                raise UnscannableError(
+                    Cause.TOO_LARGE, f"The model has {len(names)} class outputs; the limit is {MAX_CLASS_OUTPUTS}."
+                )
+            classifiers = [first, *(_classifier(shape, steps, place, network, n) for n in range(1, len(names)))]
+            for name, classifier, own in zip(
+                names, classifiers, _examples_by_output(classifiers, examples), strict=True
+            ):
+                output = f"output {printable(name[:40])}" if len(names) > 1 else ""
+                parts = loaded.description, output, way, remark
+                prepared.append(Prepared(classifier, own, "; ".join(filter(None, parts))))
+    return prepared
