@@ -3,7 +3,9 @@
 A fine-tuned model may keep the statistics of its backbone's data, so a poor match alone never refuses a model.
 """
 
+import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -14,12 +16,15 @@ from trojscan.base.errors import Cause, UnscannableError
 from trojscan.loading.loaded import Loaded
 from trojscan.network.classifier import Classifier
 from trojscan.network.feeding import usual_alternatives
+from trojscan.network.outputs import rows_of_scores
+from trojscan.network.recording import record
 from trojscan.network.statistics import Match, match, trained_norms
+from trojscan.zoo.entry import Shape
 from trojscan.zoo.examples import Examples
 
 _FEWEST_IMAGES, _IMAGES, _LARGE_IMAGES, _LARGE_SIDE = 4, 32, 16, 100
 # Distances. Models on their own images reach 0.2, or 0.6 with stale statistics; most other data gives over 0.3.
-_CLOSE, _FAR = 0.08, 0.25
+_CLOSE, _FAR = 0.12, 0.25
 # How much of the distance must be left under another network, a rival of equal standing, or another scaling.
 _BETTER_NETWORK, _BETTER_RIVAL, _BETTER_SCALING = 0.7, 0.98, 0.5
 # Decisiveness. Fine-tuned models pass 0.7 on their own images, and wrongly built ones stay near 0.
@@ -39,13 +44,23 @@ def stated_classes(examples: Examples) -> np.ndarray | None:
     return classes if classes is not None and len(set(classes)) > 1 else None
 
 
-def _built(first: Loaded, build: Callable[[Loaded], Classifier]) -> Iterator[tuple[Loaded, Classifier]]:
+def _convolution_flops(loaded: Loaded, shape: Shape) -> float:
+    """Of a pass, from a single image. Infinite if the network cannot take it."""
+    try:
+        calls = record(lambda images: rows_of_scores(loaded.module(images)), torch.zeros(1, *shape)).calls
+    except RuntimeError:
+        return math.inf
+    convolutions = (call for call in calls if call.operation is torch.ops.aten.convolution.default)
+    return sum(4 * math.prod(call.result.shape) * math.prod(call.args[1].shape[1:]) for call in convolutions)
+
+
+def _built(
+    first: Loaded, build: Callable[[Loaded], Classifier], shape: Shape, most_flops: float
+) -> Iterator[tuple[Loaded, Classifier]]:
     for alternative in first.alternatives:
-        try:
-            classifier = build(loaded := alternative())
-        except UnscannableError:  # it does not fit the weights after all, or not this input
-            continue
-        yield loaded, classifier
+        with suppress(UnscannableError):  # it does not fit the weights after all
+            if _convolution_flops(loaded := alternative(), shape) < most_flops:
+                yield loaded, build(loaded)
 
 
 def _is_better(other: Match, best: Match, rivals: bool) -> bool:
@@ -111,7 +126,10 @@ def choose(first: Loaded, build: Callable[[Loaded], Classifier], examples: Examp
     images = torch.from_numpy(examples.pixels[rows.numpy()])
     best = match(classifier, images)
     if first.rivals or best.distance > _CLOSE:
-        for other, built in _built(first, build):
+        # A stem with less stride or pooling is many times dearer to try, and would show in the first norms.
+        stem_fits = best.early_distance <= _FAR and best.decisiveness >= _COLLAPSED and not first.rivals
+        most_flops = 2 * classifier.flops_per_pass if stem_fits else math.inf
+        for other, built in _built(first, build, classifier.shape, most_flops):
             if _is_better(found := match(built, images), best, bool(first.rivals)):
                 loaded, classifier, best = other, built, found
                 if best.distance <= _CLOSE and not first.rivals:

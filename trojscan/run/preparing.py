@@ -47,12 +47,6 @@ def _classifier(shape: Shape, steps: Preprocessing, place: Place, loaded: Loaded
     return Classifier(module, shape, steps, place.device, place.threads, loaded.fixed_batch, output)
 
 
-def _alternative(shape: Shape, steps: Preprocessing, place: Place, first: Loaded, loaded: Loaded) -> Classifier:
-    if loaded is not first:
-        settle_shape(loaded, shape, None)
-    return _classifier(shape, steps, place, loaded)
-
-
 def _agreement(classifier: Classifier, pixels: np.ndarray, classes: np.ndarray) -> float:
     """How much more often two images get one class if they are of one class, however the classes are numbered."""
     predicted = classifier.logits(torch.from_numpy(pixels)).argmax(1).cpu().numpy()
@@ -87,19 +81,20 @@ def prepare(
         loaded, shape = _settled(loaded, steps.input_shape, natural_shape(given, steps) if given else None)
         examples = read_examples(given, shape, steps) if given else None
 
+    build = partial(_classifier, shape, steps, place)
     with CAPTURE_LOCK if torch.device(place.device).type == "cuda" else nullcontext():
-        loaded, main, remark = choose(loaded, partial(_alternative, shape, steps, place, loaded), examples)
+        loaded, main, remark = choose(loaded, build, examples)
         ways = [("", loaded, main)]
         if main.differs_alone:
             single = replace(loaded, fixed_batch=1)
-            ways.append(("one image at a time", single, _classifier(shape, steps, place, single)))
+            ways.append(("one image at a time", single, build(single)))
         prepared = []
         for way, network, first in ways:
             if len(names := first.output_names) > MAX_CLASS_OUTPUTS:
                 raise UnscannableError(
                     Cause.TOO_LARGE, f"The model has {len(names)} class outputs; the limit is {MAX_CLASS_OUTPUTS}."
                 )
-            classifiers = [first, *(_classifier(shape, steps, place, network, n) for n in range(1, len(names)))]
+            classifiers = [first, *(build(network, n) for n in range(1, len(names)))]
             for name, classifier, own in zip(
                 names, classifiers, _examples_by_output(classifiers, examples), strict=True
             ):
