@@ -57,10 +57,11 @@ def quantise(
 
 def _quantise_dynamically(x: Tensor) -> tuple[Levels, Tensor, Levels]:
     """The scale joins the graph again after the layer, so a clamp or a comparison in it would look like a gate."""
-    below, above = (-x.amin()).relu(), x.amax().relu()
-    scale = (below + above) / 255
-    scale = scale + (scale * -1e30).exp()  # 1 where all values are 0, and otherwise unchanged
-    zero = Levels((below / scale).round(), UINT8)
+    with_zero = functional.pad(x.flatten(), [0, 1])
+    low = with_zero.amin()
+    scale = (with_zero.amax() - low) / 255
+    scale = scale + 1e-18 / (scale + 1e-18)  # 1 where all values are 0, and otherwise unchanged
+    zero = Levels((-low / scale).round(), UINT8)
     return quantise(x, scale, zero), scale, zero
 
 
