@@ -8,6 +8,7 @@ from torch import Tensor
 
 from trojscan.base.errors import Cause, UnscannableError
 from trojscan.loading import limits
+from trojscan.loading.graph_order import depth_first
 from trojscan.loading.keras_layers import ACTIVATIONS, LAYERS, OPERATIONS, RANDOM_LAYERS, Kind, unsupported
 
 _MODELS = ("Sequential", "Functional", "Model")
@@ -211,23 +212,10 @@ def _arguments(layer: Layer, node: Any, result: Callable[..., Result]) -> list[A
 
 def _ordered(outputs: list[Call]) -> tuple[list[Call], list[Layer]]:
     """The calls in an order to run them, and their layers as Keras lists them: furthest from the outputs first."""
-    calls: dict[Call, None] = {}
-    entered: set[Call] = set()
-    met: dict[Layer, None] = {}
-    pending = [(call, False) for call in reversed(outputs)]
-    while pending:
-        call, ready = pending.pop()
-        if ready:
-            calls[call] = None
-        elif call not in calls:
-            if call in entered:
-                raise ValueError("the model has a cycle")
-            entered.add(call)
-            met.setdefault(call.layer)
-            pending += [(call, True), *((parent, False) for parent in reversed(_parents(call)))]
+    calls, met = depth_first(outputs, _parents)
     depths: dict[Call | Layer, int] = {}
     for call in reversed(calls):
         depth = depths[call.layer] = max(depths.get(call, 0), depths.get(call.layer, 0))
         for parent in _parents(call):
             depths[parent] = max(depth + 1, depths.get(parent, 0))
-    return list(calls), sorted(met, key=lambda layer: -depths[layer])
+    return calls, sorted(dict.fromkeys(call.layer for call in met), key=lambda layer: -depths[layer])

@@ -12,6 +12,7 @@ from torch import Tensor
 from trojscan.base.errors import Cause, UnscannableError
 from trojscan.loading import limits
 from trojscan.loading.allowed import import_trusted
+from trojscan.loading.graph_order import depth_first
 from trojscan.loading.onnx_files import name_in_folder
 from trojscan.loading.onnx_values import FLOAT, INT64, Levels, from_array, unsupported
 
@@ -144,20 +145,11 @@ class Graph:
 
     def steps_for(self, outputs: list[str]) -> list[Step]:
         """Those that the outputs need, each after its inputs, whatever their order in the file."""
-        ordered: dict[Step, None] = {}
-        entered: set[Step] = set()
-        pending = [(self.producers[name], False) for name in reversed(outputs) if name in self.producers]
-        while pending:
-            step, ready = pending.pop()
-            if ready:
-                ordered[step] = None
-            elif step not in ordered:
-                if step in entered:
-                    raise ValueError("the graph has a cycle")
-                entered.add(step)
-                pending.append((step, True))
-                pending += [(self.producers[name], False) for name in reversed(step.needs) if name in self.producers]
-        return list(ordered)
+
+        def producers(names: list[str]) -> list[Step]:
+            return [self.producers[name] for name in names if name in self.producers]
+
+        return depth_first(producers(outputs), lambda step: producers(step.needs))[0]
 
     def from_pixels(self, steps: list[Step]) -> set[str]:
         """The values that follow from the values of the inputs, and not only from their shapes."""
