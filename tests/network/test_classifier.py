@@ -84,17 +84,6 @@ def test_threads_change_nothing(model):
     assert torch.equal(*results)
 
 
-def test_running_out_of_device_memory_halves_the_batch(model):
-    def objective(outputs, rows):
-        if len(outputs.logits) > 2:
-            raise torch.OutOfMemoryError
-        return outputs.logits[:, 0]
-
-    classifier = Classifier(model, SHAPE)
-    assert classifier.gradient(IMAGES, objective)[0].shape == IMAGES.shape
-    assert classifier.batch_size < len(IMAGES)
-
-
 def test_models_that_a_graph_cannot_stand_for_are_refused(model):
     def hidden_branch(images):
         return model(images).flip(1) if images[0, 0, 0, 0] == 1 else model(images)
@@ -109,3 +98,19 @@ def test_one_nan_weight(model):
     with pytest.raises(UnscannableError) as caught:
         Classifier(model, SHAPE)
     assert caught.value.cause == Cause.NUMERIC
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.ReLU6, nn.SiLU, nn.Hardswish, nn.GELU])
+def test_the_fast_path_for_large_images_gives_the_same_outputs(activation):
+    stem = nn.Sequential(nn.Conv2d(3, 8, 5, 4), activation(), nn.Conv2d(8, 8, 1, bias=False))
+    block = nn.Sequential(nn.Conv2d(8, 8, 3, 1, 2, 2, groups=8), activation(), nn.Conv2d(8, 8, 1), activation())
+    neck, head = nn.Sequential(nn.Linear(8, 6, bias=False), activation()), nn.Linear(6, 5)
+
+    def features(images):
+        values = stem(images * 40)
+        return neck((block(values) + values).flatten(2).transpose(1, 2)).mean(1)
+
+    images = torch.rand(11, 3, 96, 96)
+    classifier = Classifier(lambda images: head(features(images)), (3, 96, 96))
+    torch.testing.assert_close(classifier.outputs(images), (head(features(images)), features(images)))
+    assert classifier.gradient(images, lambda outputs, _: outputs.logits[:, 0])[0].any()

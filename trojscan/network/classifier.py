@@ -17,6 +17,7 @@ from trojscan.base.errors import Cause, UnscannableError
 from trojscan.base.hardware import FULL_FLOAT32, has_fast_bfloat16, prepare_thread, upload
 from trojscan.network import gradients, rewriting
 from trojscan.network.feeding import Feed
+from trojscan.network.fusing import fuse
 from trojscan.network.graph import Graph, Node
 from trojscan.network.layers import Layer, find_layers
 from trojscan.network.outputs import as_logits, class_outputs, rows_of_scores
@@ -31,6 +32,8 @@ _CPU_BATCH_VALUES = 4_000_000
 _GPU_BATCH_VALUES = 400_000_000
 # Weights are read once a batch, so models with many of them want larger batches than the cache would.
 _VALUES_PER_WEIGHT = 4
+# A forward pass keeps few activations, so with large images the cost of each call matters more than the cache.
+_LARGE_PIXELS, _FORWARD_BATCH_PIXELS = 96 * 96, 8 * 224 * 224
 _LEAST_FLOPS_FOR_BFLOAT16 = 1e6  # below this, and with depthwise convolutions, float32 is faster
 _FLOPS_PER_LAUNCH = 2e8  # what a GPU does in the time that launching one kernel takes
 
@@ -101,7 +104,11 @@ class Classifier:
         self.classes = max(2, math.prod(self.graph.output.shape[1:]))
         self.flops_per_pass = 2 * sum(layer.flops for layer in self.layers)
         self.batch_size = self._fitting_batch_size(len(two))
-        self._exact = self._scoring(self._float32)
+        self._exact, self._least_forward_batch = self._scoring(self._float32), 1
+        if self.device.type == "cpu" and (pixels := shape[1] * shape[2]) >= _LARGE_PIXELS:
+            self._least_forward_batch = min(8, _FORWARD_BATCH_PIXELS // pixels)
+            if torch.backends.mkldnn.is_available():
+                self._exact = Program(self.graph, fuse([self.graph.output, self.layers[-1].source]), self._float32)
 
     @property
     def preprocessing(self) -> Preprocessing:
@@ -131,7 +138,9 @@ class Classifier:
     def outputs(self, images: Tensor, rough: bool = False) -> Outputs:
         """`rough` allows reduced precision, where that is faster and agrees."""
         program = self._rough if rough else self._exact
-        return Outputs(*self._in_batches(images, 0.5, lambda batch, _: self._run(program, batch)))
+        return Outputs(
+            *self._in_batches(images, 0.5, lambda batch, _: self._run(program, batch), self._least_forward_batch)
+        )
 
     def logits(self, images: Tensor, rough: bool = False) -> Tensor:
         return self.outputs(images, rough).logits
@@ -234,7 +243,7 @@ class Classifier:
 
     @cached_property
     def _rough(self) -> Program:
-        return self._scoring(self._rough_constants)
+        return self._exact if self._rough_constants is self._float32 else self._scoring(self._rough_constants)
 
     @cached_property
     def _rough_forward(self) -> Forward:
@@ -254,7 +263,7 @@ class Classifier:
         return _outputs(self.feed, self.layers[-1], program, images)
 
     def _in_batches(
-        self, images: Tensor, passes: float, work: Callable[[Tensor, slice], Sequence[Tensor]]
+        self, images: Tensor, passes: float, work: Callable[[Tensor, slice], Sequence[Tensor]], least_batch: int = 1
     ) -> list[Tensor]:
         """Threads take whole batches, and batches never depend on the thread count, so neither do the results."""
         self.check_deadline()
@@ -265,10 +274,10 @@ class Classifier:
             with torch.no_grad():
                 return work(images[rows].detach(), rows)
 
-        results = None
+        results, most = None, max(self.batch_size, least_batch)
         # The retry begins after the handler has ended: an exception holds the tensors of the batch that failed.
         while results is None:
-            count = math.ceil(len(images) / self.batch_size)
+            count = math.ceil(len(images) / most)
             size = math.ceil(len(images) / (count + (count > 1 and count % 2)))
             batches = [slice(start, start + size) for start in range(0, len(images), size)]
             try:
@@ -277,7 +286,7 @@ class Classifier:
             except torch.OutOfMemoryError:
                 if size == 1:
                     raise
-                self.batch_size = size // 2
+                self.batch_size = most = size // 2
         self.cost.passes += passes * len(images)
         self.cost.seconds += time.perf_counter() - started
         return [torch.cat(parts) if len(parts) > 1 else parts[0] for parts in zip(*results, strict=True)]

@@ -12,7 +12,7 @@ from trojscan.network.graph import Graph, Node, ancestors, leaves, map_leaves, u
 aten = torch.ops.aten
 Swaps = Mapping[Node, Callable[..., Any]]
 # Their results are new tensors, which their own gradients do not need.
-_FRESH = (aten.convolution, aten.addmm, aten.mm, aten.add, aten.mul, aten.addcmul)
+_FRESH = ("convolution", "addmm", "mm", "add", "mul", "addcmul", "_convolution_pointwise", "_linear_pointwise")
 _IN_PLACE_WITH_GRADIENTS = {aten.relu.default: aten.relu_.default, aten.add.Tensor: aten.add_.Tensor}
 _IN_PLACE = _IN_PLACE_WITH_GRADIENTS | {
     aten.hardswish.default: aten.hardswish_.default,
@@ -84,7 +84,7 @@ class Program:
         def may_overwrite(source: Any, node: Node) -> bool:
             while isinstance(source, Node) and source not in kept and source not in swaps and len(users[source]) == 1:
                 if source.operation is not aten.reshape or gradients:
-                    return source.operation in _FRESH and source.from_pixels and source.dtype == node.dtype
+                    return source.operation.__name__ in _FRESH and source.from_pixels and source.dtype == node.dtype
                 source = source.args[0]
             return False
 
