@@ -29,9 +29,7 @@ def start_node(name, address):
         f"{sys.executable} -m light_nodes start --address 127.0.0.1:6379 --node-name {name} --num-cpus 1 --num-gpus 0"
     )
     start += f" --object-store-memory {OBJECT_STORE_BYTES} --node-ip-address {address}"
-    # Ray lets no node join while this is 0. The namespace, which has only loopback, keeps it local instead.
-    joining = os.environ | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
-    subprocess.run(["unshare", "--mount", "sh", "-c", f"mount -t tmpfs none {ZOO} && {start}"], check=True, env=joining)
+    subprocess.run(["unshare", "--mount", "sh", "-c", f"mount -t tmpfs none {ZOO} && {start}"], check=True)
 
 
 def measured():
