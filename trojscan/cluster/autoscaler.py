@@ -56,7 +56,7 @@ def _requesting(ray: Any, cpus: int, gpus: int) -> Iterator[Any]:
 
 def _status(ray: Any) -> Any:
     """`ray status` leaves out the requests that the autoscaler cannot meet, so this is its raw source."""
-    from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
+    from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply  # type: ignore[attr-defined]
 
     client = ray.experimental.internal_kv.internal_kv_get_gcs_client()
     return GetClusterStatusReply.FromString(client.get_cluster_status(timeout_s=60))
