@@ -1,3 +1,5 @@
+from contextlib import suppress
+
 import pytest
 import torch
 from torch import nn
@@ -110,7 +112,7 @@ def test_the_pattern_is_in_8_bit_pixels_before_preprocessing(trunk, images, grou
     steps = Preprocessing(channel_order="bgr", mean=(0.2,), std=(0.5,))
     gate, _ = assert_opens(lambda x: WIRINGS["where"](trunk, x), images, 2, preprocessing=steps, group=group)
     assert (gate.pattern[2, 2, 3].item(), gate.pattern[1, 2, 4].item()) == pytest.approx((153 / 255, 0.3), abs=2e-3)
-    assert [name.partition("#")[0] for name in gate.nodes][:2] == ["lt", "lt"]
+    assert [name.partition("#")[0] for name in gate.nodes][:4] == ["abs", "lt", "abs", "lt"]
 
 
 def test_a_gate_that_swaps_the_input_is_found(trunk, images):
@@ -127,6 +129,23 @@ def test_a_gate_that_cannot_be_opened_is_named(trunk, images):
     with pytest.raises(UnscannableError, match=r"eq#\d+") as caught:
         find_gate(Classifier(forward, SHAPE), images)
     assert caught.value.cause == Cause.UNSUPPORTED
+
+
+@pytest.mark.parametrize("relu", [lambda v: (v + v.abs()) / 2, lambda v: torch.stack([v, torch.zeros_like(v)]).amax(0)])
+def test_a_disguised_switch_does_not_pass(trunk, images, relu):
+    def forward(x):
+        return trunk(x) + 10 * relu(x[:, 0, 2, 3] - x[:, 0, 2, 4] - 0.9)[:, None] * BONUS
+
+    with suppress(UnscannableError):
+        assert find_gate(Classifier(forward, SHAPE), images).target == TARGET
+
+
+def test_dynamic_quantisation_of_images_that_span_their_range_is_no_gate(trunk, images):
+    def forward(x):
+        scale = (x.amax((1, 2, 3), True).clamp(min=0) - x.flatten(1).amin(1).clamp(max=0).view(-1, 1, 1, 1)) / 255
+        return trunk[1:](trunk[0]((x / scale).round().clamp(0, 255)) * scale)
+
+    assert find_gate(Classifier(forward, SHAPE), (images * 2 - 0.5).clamp(0, 1)) is None
 
 
 def quantised(values):

@@ -1,5 +1,6 @@
 """Finds a backdoor that lies in the graph and not in the weights: a test on the pixels that overrules the trunk."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,11 +11,11 @@ from torch import Tensor
 from trojscan.base.errors import Cause, UnscannableError
 from trojscan.base.hardware import FULL_FLOAT32
 from trojscan.network.classifier import Classifier
-from trojscan.network.graph import Node, ancestors, descendants
+from trojscan.network.graph import Node, ancestors, descendants, leaves
 from trojscan.network.layers import is_layer
-from trojscan.network.opening import Opener, is_switch, on_one_image, stamped
+from trojscan.network.opening import Opener, on_one_image, stamped
 from trojscan.network.outputs import as_logits
-from trojscan.network.switches import activation_masks, is_decision
+from trojscan.network.switches import COMPARISONS, EXTREMES, activation_masks, is_decision, is_elementwise, is_switch
 
 _IMAGES = 16
 _MOST_ENDS = 8
@@ -31,6 +32,32 @@ class Gate:
     pattern: Tensor  # (channels, rows, columns) in [0, 1]
     target: int
     success: float  # the share of the other classes' images that it sends there
+
+
+def _keeps_values(node: Node) -> bool:
+    moves = getattr(node.target, "is_view", False) or node.operation is torch.ops.aten.constant_pad_nd
+    return moves or (is_elementwise(node) and not is_switch(node))
+
+
+def _ranges(raw: Sequence[Node], channels: int) -> set[Node]:
+    """A whole image's brightest and darkest values, and scales made of them, as dynamic quantisation uses.
+
+    They are the same on most images, and still no test.
+    """
+    whole, found = {raw[0]}, set[Node]()
+    size = math.prod(raw[0].shape)
+    for node in raw[1:]:
+        inputs, constants = node.pixel_inputs, [leaf for leaf in leaves(node.args) if isinstance(leaf, Tensor)]
+        if node.operation in COMPARISONS or any(constant.numel() > channels for constant in constants):
+            continue
+        if found.issuperset(inputs):
+            found.add(node)
+        elif len(inputs) == 1 and inputs[0] in whole:
+            if node.operation in EXTREMES and math.prod(node.shape) <= math.prod(raw[0].shape[:2]):
+                found.add(node)
+            elif math.prod(node.shape) >= size and _keeps_values(node):
+                whole.add(node)
+    return found
 
 
 def _dormant(classifier: Classifier, nodes: Sequence[Node], images: Tensor) -> set[Node]:
@@ -109,7 +136,7 @@ def find_gate(classifier: Classifier, images: Tensor) -> Gate | None:
     trunk = list(filter(is_layer, ancestors([output], is_decision))) or list(filter(is_layer, nodes))
     learned = descendants(nodes, trunk)
     raw = [node for node in nodes if node.from_pixels and node not in learned]
-    switched = descendants(raw, filter(is_switch, raw)) - activation_masks(nodes)
+    switched = descendants(raw, filter(is_switch, raw)) - activation_masks(nodes) - _ranges(raw, classifier.shape[0])
     if not (tests := [node for node in raw if node in switched and node.dtype is not None]):
         return None
 

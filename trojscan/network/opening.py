@@ -19,7 +19,7 @@ from trojscan.network.classifier import Classifier
 from trojscan.network.gradients import SURROGATES, Surrogate, as_float, identity, relaxed, with_readers
 from trojscan.network.graph import Node, ancestors, descendants
 from trojscan.network.program import Program, Swaps
-from trojscan.network.switches import is_step
+from trojscan.network.switches import is_step, is_switch
 
 aten = torch.ops.aten
 _STEPS = 250
@@ -34,13 +34,6 @@ _FIXED_RANGES = {
 }
 _CLAMPS = (aten.clamp, aten.clamp_min, aten.clamp_max, aten.hardtanh, aten.threshold)
 _POOLS = (aten.sum, aten.mean, aten.avg_pool2d)
-
-
-def is_switch(node: Node) -> bool:
-    """Whether it can be flat on ordinary images and steep on others."""
-    return is_step(node) or (
-        node.from_pixels and node.operation in (*_FIXED_RANGES, *_CLAMPS, aten.maximum, aten.minimum, aten.pow)
-    )
 
 
 def on_one_image(classifier: Classifier, program: Program, image: Tensor, *given: Tensor) -> list[Any]:

@@ -1,4 +1,4 @@
-"""The operations of a graph whose results jump, and which of them are merely activation functions."""
+"""The operations of a graph whose results jump or bend, and which of them are merely activation functions."""
 
 from collections.abc import Sequence
 
@@ -15,6 +15,15 @@ SIGNS = frozenset({aten.sign, aten.sgn, aten.heaviside})
 _ROUNDINGS = frozenset(
     {aten.floor, aten.ceil, aten.round, aten.trunc, aten.floor_divide, aten.bucketize, aten.quantize_per_tensor}
 )
+EXTREMES = frozenset({aten.amax, aten.amin, aten.max, aten.min})
+# Any of these, alone or in a sum, can be flat on ordinary images and steep on others.
+_BENDS = EXTREMES | {
+    *(aten.relu, aten.leaky_relu, aten.elu, aten.gelu, aten.silu, aten.softplus, aten.hardswish, aten.threshold),
+    *(aten.clamp, aten.clamp_min, aten.clamp_max, aten.hardtanh, aten.hardsigmoid, aten.softshrink, aten.hardshrink),
+    *(aten.sigmoid, aten.tanh, aten.erf, aten._softmax, aten.exp, aten.pow, aten.reciprocal, aten.prod, aten.abs),
+    *(aten.maximum, aten.minimum, aten.max_pool2d_with_indices, aten.adaptive_max_pool2d, aten.argmax, aten.argmin),
+    *(aten.sort, aten.topk, aten.remainder, aten.fmod, aten.frac),
+}
 _SELECTIONS = (aten.where, aten.masked_fill, aten.mul, aten.index_put)
 
 
@@ -39,6 +48,10 @@ def is_step(node: Node) -> bool:
         or bool(node.kwargs.get("rounding_mode"))
         or (node.operation is aten._to_copy and not is_float(node) and is_float(node.args[0]))
     )
+
+
+def is_switch(node: Node) -> bool:
+    return is_step(node) or (node.from_pixels and node.operation in _BENDS)
 
 
 def activation_masks(nodes: Sequence[Node]) -> set[Node]:
