@@ -1,4 +1,5 @@
 import copy
+import functools
 import pickle
 
 import numpy as np
@@ -70,6 +71,11 @@ def test_constants_and_sizes_may_be_read(trunk, images):
         return trunk(x[:, order][:, order >= 0] * scale)
 
     torch.testing.assert_close(Classifier(forward, SHAPE).logits(images), forward(images))
+
+
+def test_a_cache_that_the_first_call_fills_is_no_branch(trunk, images):
+    ramp = functools.cache(lambda: torch.arange(12) / 12)
+    torch.testing.assert_close(Classifier(lambda x: trunk(x * ramp()), SHAPE).logits(images), trunk(images * ramp()))
 
 
 def overlapping_views(x):

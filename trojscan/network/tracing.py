@@ -17,7 +17,7 @@ from torch import Tensor
 
 from trojscan.base.errors import Cause, UnscannableError
 from trojscan.network.graph import Node, leaves, map_leaves
-from trojscan.network.recording import Call, Seen, branches_on_input, record
+from trojscan.network.recording import Call, Recording, Seen, branches_on_input, record
 
 aten = torch.ops.aten
 # `view` fails on channels-last tensors.
@@ -48,7 +48,7 @@ class _View(NamedTuple):
     operation: Any
     args: tuple[Any, ...]  # after the parent
     kwargs: dict[str, Any]
-    index: int | None  # among several results
+    item: int | None  # among several results
 
 
 @dataclass(eq=False)
@@ -148,7 +148,7 @@ class _Builder:
             if isinstance(seen, Seen):
                 facts = _Facts(seen.shape, larger.shape, seen.dtype)
                 value = self._described(self._item(result, index if several else None), facts)
-                view = parent and _View(parent, operation, args[1:], kwargs, index if several else None)
+                view = _View(parent, operation, args[1:], kwargs, index if several else None) if parent else None
                 self._variables[seen] = _Variable(value, facts, view, parent.root.changes if parent else 0)
 
     def value(self, argument: Any) -> Any:
@@ -170,7 +170,7 @@ class _Builder:
         if not (view := variable.view):
             return whole
         result = self._call(view.operation, self._viewed(view.parent, whole), *view.args, **view.kwargs)
-        return self._described(self._item(result, view.index), variable.facts._replace(dtype=whole.dtype))  # type: ignore[arg-type]
+        return self._described(self._item(result, view.item), variable.facts._replace(dtype=whole.dtype))  # type: ignore[arg-type]
 
     def _change(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         variable = self._variables[call.result] = self._variable(call.args[0])
@@ -235,16 +235,20 @@ def _result_type(operation: Any, call: Call) -> torch.dtype | None:
     return operation(*map_leaves(small, call.args), **map_leaves(small, call.kwargs)).dtype
 
 
+def _outline(recording: Recording) -> list[tuple[Any, int]]:
+    return [(call.operation, len(leaves(call[1:]))) for call in recording.calls]
+
+
 def trace(forward: Callable[[Tensor], dict[str, Tensor]], two: Tensor, three: Tensor) -> Trace:
     """`two` and `three` hold that many groups of images. Outputs that do not follow from them are left out."""
     first, second = record(forward, two), record(forward, three)
+    if _outline(first) != _outline(second):
+        first = record(forward, two)  # the first call may have filled a cache
+        if _outline(first) != _outline(second):
+            raise branches_on_input("its operations change with the images or their number")
     builder = _Builder(first.images, second.images, two.device)
-    for call, other in zip(first.calls, second.calls, strict=False):
-        if call.operation != other.operation or len(leaves(call[1:])) != len(leaves(other[1:])):
-            raise branches_on_input("its operations change with the batch")
+    for call, other in zip(first.calls, second.calls, strict=True):
         builder.add(call, other)
-    if len(first.calls) != len(second.calls):
-        raise branches_on_input("its operations change with the batch")
     outputs = {name: builder.value(seen) for name, seen in first.outputs.items()}
     outputs = {name: node for name, node in outputs.items() if isinstance(node, Node) and node.from_pixels}
     if not outputs:
