@@ -42,7 +42,10 @@ def assert_same(module, shape=SHAPE, calls=1):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_small_models_before_and_after_capture(family):
-    assert_same(FAMILIES[family](SHAPE, 5, 8).eval(), calls=14)
+    model = FAMILIES[family](SHAPE, 5, 8).eval()
+    if family == "vit":
+        model.heads.head.reset_parameters()  # it starts at zero
+    assert_same(model, calls=14)
 
 
 @pytest.mark.parametrize(

@@ -223,8 +223,8 @@ class Classifier:
         return self.program([layer.source for layer in self.layers])
 
     @cached_property
-    def _straight_through(self) -> dict[Node, Any]:
-        return dict(gradients.straight_through(self.graph.nodes))
+    def _straight_through(self) -> Swaps:
+        return gradients.straight_through(self.graph.nodes)
 
     @cached_property
     def _rough_constants(self) -> Constants:

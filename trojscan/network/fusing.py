@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from trojscan.network.graph import Node, ancestors, map_leaves, users_of
-from trojscan.network.layers import is_layer
+from trojscan.network.layers import is_layer, layer_parts
 
 aten = torch.ops.aten
 _Activation = tuple[str, list[float], str]  # oneDNN's name for it, its numbers and its variant
@@ -37,7 +37,7 @@ def _convolution(node: Node) -> tuple[Any, ...] | None:
 
 
 def _linear(node: Node) -> tuple[Any, ...] | None:
-    bias, source, weight = node.args if node.operation is aten.addmm else (None, *node.args)
+    source, weight, bias = layer_parts(node)
     if node.kwargs or not (bias is None or bias.shape == weight.shape[1:]) or not weight.T.is_contiguous():
         return None
     # Not packed: that would be a second copy of a transformer's weights.

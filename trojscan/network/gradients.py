@@ -159,7 +159,7 @@ def relaxed(
 
 def with_readers(nodes: Sequence[Node], starts: set[Node]) -> list[Node]:
     """The starts, and every node that may be handed a shadowed value because of them."""
-    found, shadowed = [], set()
+    found, shadowed = [], set[Node]()
     for node in nodes:
         if node in starts or not shadowed.isdisjoint(node.pixel_inputs):
             if node.target is not operator.getitem:

@@ -45,7 +45,7 @@ def _token_major(source: Node) -> bool:
     return operation(source) in (aten.transpose, aten.permute) and not source.images_first
 
 
-def _parts(node: Node) -> tuple[Any, Any, Any]:
+def layer_parts(node: Node) -> tuple[Any, Any, Any]:
     """Source, weight and bias."""
     if node.operation is aten.convolution:
         return node.args[0], node.args[1], node.args[2]
@@ -55,7 +55,7 @@ def _parts(node: Node) -> tuple[Any, Any, Any]:
 
 
 def is_layer(node: Node) -> bool:
-    source, weight, _ = _parts(node)
+    source, weight, _ = layer_parts(node)
     return isinstance(source, Node) and isinstance(weight, Tensor)
 
 
@@ -63,7 +63,7 @@ def find_layers(nodes: Iterable[Node], images: int) -> list[Layer]:
     """`images` is the batch size of the nodes' recorded shapes."""
     layers = []
     for node in filter(is_layer, nodes):
-        source, weight, bias = _parts(node)
+        source, weight, bias = layer_parts(node)
         weight = weight if node.operation is aten.convolution else weight.T
         flops = 2 * math.prod(node.shape) * weight[0].numel() / images
         layers.append(Layer(source, weight, bias if isinstance(bias, Tensor) else None, flops))

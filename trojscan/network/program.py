@@ -1,6 +1,6 @@
 """Runs the part of a graph that some outputs need."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,10 +10,10 @@ from torch import Tensor
 from trojscan.network.graph import Graph, Node, ancestors, leaves, map_leaves, users_of
 
 aten = torch.ops.aten
-Swaps = Mapping[Node, Callable[..., Any]]
+Swaps = dict[Node, Callable[..., Any]]
 # Their results are new tensors, which their own gradients do not need.
 _FRESH = ("convolution", "addmm", "mm", "add", "mul", "addcmul", "_convolution_pointwise", "_linear_pointwise")
-_IN_PLACE_WITH_GRADIENTS = {aten.relu.default: aten.relu_.default, aten.add.Tensor: aten.add_.Tensor}
+_IN_PLACE_WITH_GRADIENTS: dict[Any, Any] = {aten.relu.default: aten.relu_.default, aten.add.Tensor: aten.add_.Tensor}
 _IN_PLACE = _IN_PLACE_WITH_GRADIENTS | {
     aten.hardswish.default: aten.hardswish_.default,
     aten.hardtanh.default: aten.hardtanh_.default,

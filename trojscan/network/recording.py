@@ -178,7 +178,7 @@ def agree(found: Tensor, expected: Tensor) -> bool:
 
 
 def _scripts(module: Any) -> Iterator[Any]:
-    if isinstance(module, torch.jit.ScriptModule | torch.jit.ScriptFunction):  # type: ignore[attr-defined]
+    if isinstance(module, torch.jit.ScriptModule | torch.jit.ScriptFunction):
         yield module
     elif isinstance(module, nn.Module):
         for child in module.children():
