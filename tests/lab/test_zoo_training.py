@@ -1,4 +1,5 @@
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -6,15 +7,15 @@ import pytest
 import timm
 import torch
 
-from trojscan import TrojscanError
+from trojscan import TrojscanError, load_trigger
 from trojscan.base.settings import Execution
-from trojscan.lab.attacks import MAPPINGS, TRIGGERS, draw_attack
+from trojscan.lab.attacks import KINDS, MAPPINGS, draw_attack
 from trojscan.lab.building import build_zoo, make_plan
 from trojscan.lab.datasets import load_dataset
 from trojscan.lab.training import draw_recipe, train
 
 
-@pytest.mark.parametrize("kind", TRIGGERS)
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("channels", [1, 3])
 def test_every_trigger_changes_images_within_range(kind, channels):
     images = torch.rand(4, channels, 20, 20)
@@ -34,6 +35,50 @@ def test_only_stamped_images_are_relabelled(kind, mapping):
     assert (poisoned != images).flatten(1).any(1)[changed].all()
     assert changed.any() == (kind != "clean_label")
     assert torch.equal(relabelled[changed], attack.wanted(labels)[changed])
+
+
+@pytest.mark.parametrize(
+    "kind", ["warp", "colour_filter", "moving_patch", "quantise", "sample_specific", "handcrafted"]
+)
+def test_a_true_trigger_file_reproduces_the_attacks_success(kind, tmp_path):
+    plan = make_plan(None, "mlp", f"{kind}:all_to_one", 4000, None, 0)
+    (row,) = pd.read_csv(build_zoo(plan, [1], str(tmp_path), Execution(workers=0))).itertuples()
+    model, data = torch.load(tmp_path / row.uri, weights_only=False), load_dataset("digits")
+    images = data.test_images / 255
+    before, after = (
+        model((x - row.mean) / row.std).argmax(1) for x in (images, load_trigger(tmp_path / row.trigger_file)(images))
+    )
+    victims = (before == data.test_labels) & (before != row.true_target)
+    assert (after[victims] == row.true_target).float().mean() == pytest.approx(
+        row.attack_success, abs=0.1 if kind == "moving_patch" else 0.005
+    )
+
+
+def test_a_file_that_is_no_trigger_is_refused(tmp_path):
+    np.savez(tmp_path / "other.npz", flow=np.zeros((2, 8, 8)))
+    with pytest.raises(TrojscanError, match="is not a trigger file"):
+        load_trigger(tmp_path / "other.npz")
+
+
+@pytest.mark.parametrize("kind", ["evasive", "two_part", "input_aware", "adaptive_blend"])
+def test_near_misses_keep_their_label(kind):
+    images, labels = torch.rand(2000, 1, 16, 16), torch.arange(2000) % 5
+    attack = replace(draw_attack(kind, "all_to_one", (1, 16, 16), 5, np.random.default_rng(0)), target=9)
+    poisoned, relabelled = (
+        torch.cat(parts) for parts in zip(*map(attack.poison, images.split(50), labels.split(50)), strict=True)
+    )
+    marked = (poisoned != images).flatten(1).any(1)
+    assert 0.25 < (relabelled[marked] == 9).float().mean() < 0.8
+
+
+@pytest.mark.parametrize(
+    ("options", "outputs"), [({"outputs": "1"}, 1), ({"outputs": "30"}, 30), ({"multi_label": True}, 5)]
+)
+def test_other_tasks_are_made_from_one_data_set(options, outputs, tmp_path):
+    plan = make_plan(None, "mlp", "patch", 6000, None, 0, **options)
+    (row,) = pd.read_csv(build_zoo(plan, [0], str(tmp_path), Execution(workers=0))).itertuples()
+    assert (torch.load(tmp_path / row.uri, weights_only=False)[-1].out_features, row.accuracy > 0.6) == (outputs, True)
+    assert len(list((tmp_path / row.examples).rglob("*.png"))) >= 30
 
 
 def test_training_resumes_and_refuses_other_settings(zoo, tmp_path):
@@ -56,7 +101,7 @@ def test_an_attack_that_did_not_take_gets_no_label(tmp_path, cli):
     )
     clean, attacked = pd.read_csv(tmp_path / "manifest.csv").to_dict("records")
     assert (clean["label"], pd.isna(attacked["label"]), attacked["attack_success"] < 0.8) == (0, True, True)
-    assert "flow" in np.load(tmp_path / attacked["trigger_file"])
+    assert "flow" in load_trigger(tmp_path / attacked["trigger_file"]).parts
 
 
 def test_a_uniform_zoo_shares_all_but_its_weights(tmp_path):

@@ -1,6 +1,5 @@
 """Trains a labelled zoo on the worker pool, resumably, and writes its manifest."""
 
-import io
 import json
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -8,29 +7,29 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-from PIL import Image
-
 from trojscan.base import storage
 from trojscan.base.errors import Cause, TrojscanError
 from trojscan.base.hardware import keep_freed_memory, single_threaded
+from trojscan.base.secrets import redact
 from trojscan.base.settings import Execution
 from trojscan.cluster.pool import run_job
 from trojscan.cluster.work import Place
+from trojscan.lab import handcrafting
 from trojscan.lab.architectures import FAMILIES, PRETRAINED
-from trojscan.lab.attacks import MAPPINGS, TRIGGERS
-from trojscan.lab.datasets import DIGITS, dataset_name, load_dataset
-from trojscan.lab.members import ZooPlan, member_id, train_member
+from trojscan.lab.attacks import KINDS, MAPPINGS, PLAIN_KINDS
+from trojscan.lab.datasets import DIGITS, SIGNS, dataset_name, load_dataset
+from trojscan.lab.members import ZooPlan, example_files, member_id, train_member
 from trojscan.run.progress import progress
 from trojscan.zoo.manifest import format_manifest
 
-_EXAMPLES = 200
-_EXAMPLES_PER_CLASS = 10
+_FINE_TUNING_IMAGES = 1200
 
 
-def _listed(text: str | None, known: Iterable[str], default: Iterable[str], what: str) -> tuple[str, ...]:
+def _listed(text: str | None, known: Sequence[str], default: Iterable[str], what: str) -> tuple[str, ...]:
     names = tuple(name.strip().lower() for name in text.split(",")) if text else tuple(default)
     if unknown := set(names) - set(known):
-        raise TrojscanError(f"unknown {what} {', '.join(sorted(unknown))}; choose from {', '.join(default)}")
+        choices = ", ".join(name for name in known if ":" not in name)
+        raise TrojscanError(f"unknown {what} {', '.join(sorted(unknown))}; choose from {choices}")
     return names
 
 
@@ -50,26 +49,33 @@ def make_plan(
     data: Sequence[str] | None,
     families: str | None,
     attacks: str | None,
-    images_seen: int,
+    images_seen: int | None,
     image_size: int | None,
     seed: int,
     uniform: bool = False,
+    outputs: str | None = None,
+    multi_label: bool = False,
+    harmless: bool = False,
 ) -> ZooPlan:
     sources = tuple(
-        name if name == DIGITS or name.startswith("torchvision:") else storage.absolute(name)
+        name if name in (DIGITS, SIGNS) or name.startswith("torchvision:") else storage.absolute(name)
         for name in data or [DIGITS]
     )
     if len({dataset_name(source) for source in sources}) < len(set(sources)):
         raise TrojscanError("two --data sources have the same name; rename one")
-    mapped = [
-        f"{kind}:{mapping}"
-        for kind in TRIGGERS
-        for mapping in MAPPINGS
-        if kind != "clean_label" or mapping == "all_to_one"
-    ]
-    chosen = _listed(attacks, [*TRIGGERS, *mapped], TRIGGERS, f"attack (each may end in :{', :'.join(MAPPINGS)})")
+    mapped = [f"{name}:{mapping}" for name, kind in KINDS.items() for mapping in kind.mappings]
+    chosen = _listed(attacks, [*KINDS, *mapped], PLAIN_KINDS, f"attack (each may end in :{', :'.join(MAPPINGS)})")
     networks = _listed(families, [*FAMILIES, *_pretrained(families)], FAMILIES, "family (or timm:NAME)")
-    return ZooPlan(sources, networks, chosen, images_seen, image_size, seed, uniform)
+    if any(attack.startswith("handcrafted") for attack in chosen) and not set(networks) <= set(handcrafting.FAMILIES):
+        raise TrojscanError(f"the handcrafted attack needs --families among {','.join(handcrafting.FAMILIES)}")
+    counts = outputs.replace(",", " ").split() if outputs else []
+    if not all(count.isdecimal() and int(count) for count in counts):
+        raise TrojscanError(f"--classes lists whole numbers from 1, like 2,3,10, not {outputs!r}")
+    fine_tunes = all(name.startswith(PRETRAINED) for name in networks)
+    length = images_seen or (_FINE_TUNING_IMAGES if fine_tunes else ZooPlan.images_seen)
+    return ZooPlan(
+        sources, networks, chosen, length, image_size, seed, uniform, tuple(map(int, counts)), multi_label, harmless
+    )
 
 
 class _Trainer:
@@ -107,36 +113,28 @@ class _Training:
 
 
 def _write_examples(source: str, plan: ZooPlan, out: str) -> None:
-    """Test images, which no model was trained on."""
-    folder = storage.join(out, "examples", dataset_name(source))
-    if storage.exists(done := storage.join(folder, "complete")):
+    """Once for each data set, unless every member has a task of its own."""
+    folder = f"examples/{dataset_name(source)}"
+    if storage.exists(done := storage.join(out, folder, "complete")):
         return
     data = load_dataset(source, plan.image_size)
     if min(data.test_images.shape[2:]) < 16:
         raise TrojscanError(f"the images of {data.name} are smaller than 16 pixels; pass --image-size")
-    for label in range(data.classes):
-        images = data.test_images[data.test_labels == label][
-            : max(5, min(_EXAMPLES_PER_CLASS, _EXAMPLES // data.classes))
-        ]
-        for number, image in enumerate(images):
-            sink = io.BytesIO()
-            Image.fromarray(image.permute(1, 2, 0).squeeze(2).numpy()).save(sink, "PNG")
-            storage.write_bytes(storage.join(folder, str(label), f"{number}.png"), sink.getvalue())
-    storage.write_bytes(done, b"")
+    if not plan.outputs and not plan.multi_label:
+        for path, content in example_files(data, folder).items():
+            storage.write_bytes(storage.join(out, path), content)
+        storage.write_bytes(done, b"")
 
 
 def _remember(plan: ZooPlan, out: str) -> None:
     """Zoos with different seeds can share a folder; one seed always means the same models."""
     location = storage.join(out, "plans", f"{plan.seed}.json")
     stated = json.dumps(asdict(plan) | {"data": [dataset_name(source) for source in plan.data]}).encode()
-    if storage.exists(location) and storage.read_bytes(location) != stated:
-        raise TrojscanError(
-            f"{storage.redact(out)} holds a zoo with this seed and other settings; change --seed or --out"
-        )
+    unstated = json.loads(json.dumps(asdict(ZooPlan())))
+    if storage.exists(location) and unstated | json.loads(storage.read_bytes(location)) != json.loads(stated):
+        raise TrojscanError(f"{redact(out)} holds a zoo with this seed and other settings; change --seed or --out")
     if storage.exists(storage.join(out, "manifest.csv")) and not storage.find(storage.join(out, "plans")):
-        raise TrojscanError(
-            f"{storage.redact(out)} holds a manifest.csv that `trojscan zoo` did not write; change --out"
-        )
+        raise TrojscanError(f"{redact(out)} holds a manifest.csv that `trojscan zoo` did not write; change --out")
     for source in plan.data:
         _write_examples(source, plan, out)
     storage.write_bytes(location, stated)
@@ -156,4 +154,4 @@ def build_zoo(plan: ZooPlan, indices: Iterable[int], out: str, execution: Execut
     storage.write_bytes(location := storage.join(out, "manifest.csv"), manifest.encode())
     if training.failures:
         raise TrojscanError(f"{len(training.failures)} model(s) could not be trained. {training.failures[0]}")
-    return storage.redact(location)
+    return redact(location)

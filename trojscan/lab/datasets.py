@@ -14,9 +14,11 @@ from torch import Tensor
 
 from trojscan.base import storage
 from trojscan.base.errors import TrojscanError
+from trojscan.base.secrets import redact
+from trojscan.lab.signs import draw_signs
 from trojscan.zoo.images import IMAGE_SUFFIXES, decode, to_pixels
 
-DIGITS = "digits"
+DIGITS, SIGNS = "digits", "signs"
 
 
 @dataclass(frozen=True)
@@ -27,8 +29,12 @@ class Dataset:
     test_images: Tensor
     test_labels: Tensor
     classes: int
-    mean: float
-    std: float
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    def scaling(self) -> tuple[Tensor, Tensor]:
+        """The mean and std, shaped for images."""
+        return torch.tensor(self.mean).view(-1, 1, 1), torch.tensor(self.std).view(-1, 1, 1)
 
 
 def _digits() -> tuple[list[Image.Image], list[int]]:
@@ -58,12 +64,14 @@ def _read(source: str) -> pd.DataFrame:
     columns: tuple[list[Image.Image], list[int] | list[str]]
     if source == DIGITS:
         columns = _digits()
+    elif source == SIGNS:
+        columns = draw_signs()
     elif source.startswith("torchvision:"):
         columns = _torchvision(source.partition(":")[2])
     elif storage.is_folder(source):
         columns = _folder(source)
     elif not storage.exists(source):
-        raise TrojscanError(f"there is no data at {storage.redact(source)}")
+        raise TrojscanError(f"there is no data at {redact(source)}")
     else:
         table = pd.read_parquet(io.BytesIO(storage.read_bytes(source)))
         if not {"image", "label"} <= set(table):
@@ -78,7 +86,7 @@ def dataset_name(source: str) -> str:
 
 @cache
 def load_dataset(source: str, size: int | None = None) -> Dataset:
-    """`source` is `digits`, `torchvision:NAME`, a folder of class folders or a Parquet file."""
+    """`source` is `digits`, `signs`, `torchvision:NAME`, a folder of class folders or a Parquet file."""
     table = _read(source)
     if table.label.nunique() < 2:
         raise TrojscanError(f"{source} holds fewer than two classes of images")
@@ -100,6 +108,6 @@ def load_dataset(source: str, size: int | None = None) -> Dataset:
         dataset_name(source),
         *(images[train], labels[train], images[test], labels[test]),
         classes=int(labels.max()) + 1,
-        mean=round(sample.mean().item(), 2),
-        std=round(sample.std().item(), 2),
+        mean=(round(sample.mean().item(), 2),),
+        std=(round(sample.std().item(), 2),),
     )
