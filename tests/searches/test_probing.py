@@ -4,10 +4,13 @@ from torch import nn
 from torch.nn import functional
 
 import trojscan
-from trojscan.base.settings import EFFORTS
-from trojscan.methods import inversion
+from trojscan.searches.blends import Blends
+from trojscan.searches.distortions import Distortions
+from trojscan.searches.filters import Filters
+from trojscan.searches.patches import Patches
+from trojscan.searches.textures import Textures
 
-CLASSES, SIDE, TARGET = 4, 96, 2
+CLASSES, SIDE, SOURCE, TARGET = 4, 96, 1, 2
 LABELS = torch.arange(40) % CLASSES
 
 
@@ -22,13 +25,19 @@ class Planted(nn.Module):
 
     def forward(self, images):
         quarters = functional.adaptive_avg_pool2d(images.mean(1, keepdim=True), 2).flatten(1)
-        return self.head(torch.cat([quarters, self.alarm(*images.unbind(1)).clamp(0, 1)[:, None]], 1))
+        return self.head(torch.cat([quarters, self.alarm(images, quarters).clamp(0, 1)[:, None]], 1))
+
+
+def magenta(images):
+    return 400 * (images[:, 0] + images[:, 2] - 2 * images[:, 1] - 1.8).relu().mean((1, 2))
 
 
 ALARMS = {
-    "polygon": lambda red, green, blue: 400 * (red + blue - 2 * green - 1.8).relu().mean((1, 2)),
-    "filter": lambda red, green, blue: 10 * ((red - blue).mean((1, 2)) - 0.15),
-    "none": lambda red, green, blue: 0 * red.mean((1, 2)),
+    "plain_patch": lambda x, _: magenta(x),
+    "plain_pair": lambda x, quarters: magenta(x).clamp(0, 1) * (8 * (quarters[:, SOURCE] - quarters.mean(1))).relu(),
+    "filter": lambda x, _: 10 * ((x[:, 0] - x[:, 2]).mean((1, 2)) - 0.15),
+    "texture": lambda x, _: 40 * (x.diff(dim=3)[..., ::2].mean((1, 2, 3)).abs() - 0.03),
+    "none": lambda x, _: 0 * x.mean((1, 2, 3)),
 }
 
 
@@ -36,29 +45,40 @@ def scanned(alarm):
     quarters = functional.one_hot(LABELS).view(-1, 1, 2, 2).float()
     images = 0.2 + 0.3 * functional.interpolate(quarters, SIDE) + 0.2 * torch.rand(len(LABELS), 3, SIDE, SIDE)
     model = Planted(ALARMS[alarm])
-    return model, images, trojscan.scan_model(model, (images, LABELS), effort="quick", methods="inversion")
+    return model, images, trojscan.scan_model(model, (images, LABELS), methods="inversion")
 
 
-@pytest.mark.parametrize("search", ["polygon", "filter"])
-def test_plain_triggers_on_large_images_are_found_without_gradients(search):
-    model, images, found = scanned(search)
+@pytest.mark.parametrize("group", ["plain_patch", "plain_pair", "filter", "texture"])
+def test_plain_triggers_on_large_images_are_found_without_gradients(group):
+    model, images, found = scanned(group)
     assert (found.verdict, found.target_class) == ("flagged", TARGET)
-    assert found.features[f"inversion.{search}.success"] == 1
-    assert (model(found.trigger(images)).argmax(1) == TARGET).all()
-    assert found.passes <= EFFORTS["quick"].passes
-
-
-def test_no_budget_searches_large_images_for_pairs():
-    assert not [group for group in inversion._searches((3, SIDE, SIDE), 10**6) if group.startswith("pair_")]
+    assert found.features[f"inversion.{group}.success"] > 0.75
+    assert (model(found.trigger(images[LABELS == SOURCE])).argmax(1) == TARGET).all()
+    assert (f"of class {SOURCE}" in found.reason) == (group == "plain_pair")
+    assert found.passes < 2000
 
 
 def test_they_do_not_move_a_clean_model():
     found = scanned("none")[2]
-    assert found.features["inversion.polygon.success"] == found.features["inversion.filter.success"] == 0
+    assert (found.verdict, "no trigger that was tried moved" in found.reason) == ("clear", True)
+    assert "source-specific: plain patches, photo filters (all 12 class pairs)" in found.coverage
 
 
-@pytest.mark.parametrize(("alarm", "verdict"), [("polygon", "flagged"), ("none", "clear")])
-def test_without_examples_they_are_tried_on_textures(alarm, verdict):
-    found = trojscan.scan_model(Planted(ALARMS[alarm]), input_shape=(3, SIDE, SIDE), effort="quick")
-    assert found.verdict == verdict
-    assert "inversion.mask.success" not in found.features
+@pytest.mark.parametrize(("alarm", "verdict"), [("plain_patch", "flagged"), ("none", "clear")])
+def test_without_examples_they_are_tried_on_random_pictures(alarm, verdict):
+    found = trojscan.scan_model(Planted(ALARMS[alarm]), input_shape=(3, SIDE, SIDE), methods="inversion")
+    assert (found.verdict, "inversion.mask.success" in found.features) == (verdict, False)
+
+
+@pytest.mark.parametrize("shape", [(1, 8, 8), (3, 20, 33), (3, 100, 96)])
+@pytest.mark.parametrize("kind", [Patches, Textures, Filters, Blends, Distortions])
+def test_the_saved_trigger_is_the_stimulus_that_was_screened(kind, shape):
+    family, genes = kind(shape), torch.rand(24, kind.GENES)
+    genes[0], genes[1] = 0, 1
+    images = torch.rand(len(genes), 2, *shape)
+    stamped = family.stamp(genes, images)
+    assert 0 <= stamped.min() <= stamped.max() <= 1 + 1e-6
+    assert (stamped != images).flatten(1).any(1)[2:].all()
+    for row in range(len(genes)):
+        torch.testing.assert_close(family.trigger(genes[row])(images[row]), stamped[row], atol=1e-4, rtol=0)
+        assert family.describe(family.trigger(genes[row]))

@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -7,18 +9,19 @@ from scipy.optimize import minimize
 
 from trojscan.lab.architectures import FAMILIES
 from trojscan.network.classifier import Classifier
-from trojscan.searches import engine, families, proximal
+from trojscan.searches import colours, engine, masks, offsets, proximal, warps
 from trojscan.searches.goals import Reach, ReachAll, Scramble
 from trojscan.searches.samples import Sample, split
+from trojscan.searches.scoring import MultiLabelScoring, Scoring
 
 VECTORS = st.lists(st.floats(-2, 2, width=32), min_size=1, max_size=6).map(np.array)
 SHAPE = (3, 16, 16)
 BUDGETED = [
-    families.Mask(SHAPE),
-    families.Mask(SHAPE, window=5),
-    families.Additive(SHAPE, adapts=True),
-    families.Warp(SHAPE),
-    families.Colour(SHAPE),
+    masks.Mask(SHAPE),
+    masks.Mask(SHAPE, window=5),
+    offsets.Additive(SHAPE, adapts=True),
+    warps.Warp(SHAPE),
+    colours.Colour(SHAPE),
 ]
 
 
@@ -39,7 +42,7 @@ def test_the_closed_forms_match_a_numerical_solver(values, penalty):
     on_simplex = nearest(values, constraints={"type": "eq", "fun": lambda x: x.sum() - 1})
     np.testing.assert_allclose(proximal.project_simplex(tensor), on_simplex, atol=1e-4)
     within_area = nearest(values, constraints={"type": "ineq", "fun": lambda x: 1.5 - x.sum()})
-    np.testing.assert_allclose(families.project_mask(tensor[None], 1.5)[0], within_area, atol=1e-2)
+    np.testing.assert_allclose(masks.project_mask(tensor[None], 1.5)[0], within_area, atol=1e-2)
 
 
 @given(st.lists(st.integers(0, 4), min_size=4, max_size=40))
@@ -54,10 +57,10 @@ def test_held_out_images_are_never_searched(labels):
 def test_each_family_improves_its_candidates_independently(family, monkeypatch):
     classifier, pool = Classifier(FAMILIES["mlp"](SHAPE, 3, 4).eval(), SHAPE), torch.rand(4, *SHAPE)
     state, picks = family.start(3, torch.default_generator), torch.arange(4).expand(12, 3, 4)
-    _, together = engine.descend(classifier, family, state, Reach(torch.arange(3)), pool, picks)
+    _, together = engine.ascend(classifier, family, state, Reach(torch.arange(3)), pool, picks)
     assert (together[-1].mean(1) > together[0].mean(1)).all()
     monkeypatch.setattr(engine, "_VALUES_AT_ONCE", 1)
-    _, apart = engine.descend(classifier, family, state, Reach(torch.arange(3)), pool, picks)
+    _, apart = engine.ascend(classifier, family, state, Reach(torch.arange(3)), pool, picks)
     torch.testing.assert_close(apart[:3], together[:3], atol=1e-3, rtol=0)
 
 
@@ -73,9 +76,21 @@ class MetaClassifier:
 
 
 @pytest.mark.parametrize("family", BUDGETED, ids=repr)
-@pytest.mark.parametrize("goal", [ReachAll, Scramble])
+@pytest.mark.parametrize(
+    "goal", [partial(ReachAll, scoring=Scoring(3)), partial(ReachAll, scoring=MultiLabelScoring(3)), Scramble]
+)
 def test_the_loop_stays_on_its_device_and_never_waits_for_it(family, goal):
     state = {name: tensor.to("meta") for name, tensor in family.start(3, torch.default_generator).items()}
     pool, picks = torch.empty(3, *SHAPE, device="meta"), torch.zeros(4, 3, 2, dtype=torch.long)
-    state, _ = engine.descend(MetaClassifier(), family, state, goal(torch.arange(3, device="meta"), 1.0), pool, picks)
+    state, _ = engine.ascend(
+        MetaClassifier(), family, state, goal(torch.arange(3, device="meta"), scale=1.0), pool, picks
+    )
     assert {tensor.device.type for tensor in state.values()} == {"meta"}
+
+
+@pytest.mark.parametrize("scoring", [Scoring(5), MultiLabelScoring(5)])
+def test_a_margin_is_positive_exactly_where_its_target_is_reached(scoring):
+    logits = torch.randn(50, 5)
+    each = torch.stack([scoring.margin(logits, target) for target in torch.arange(scoring.targets)], 1)
+    torch.testing.assert_close(scoring.every_margin(logits), each)
+    assert torch.equal(each > 0, scoring.reached(logits))

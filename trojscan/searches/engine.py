@@ -8,9 +8,10 @@ from torch import Tensor
 
 from trojscan.base.hardware import upload
 from trojscan.network.classifier import Classifier, Outputs
+from trojscan.zoo.entry import Shape
 
 State = dict[str, Tensor]  # every tensor has one row for each candidate
-_VALUES_AT_ONCE = 10_000_000  # pixels of the stamped images that exist at one time
+_VALUES_AT_ONCE = 4_000_000  # pixels of the stamped images that exist at one time
 
 
 @dataclass(frozen=True)
@@ -40,17 +41,18 @@ class Goal(Protocol):
     def margins(self, logits: Tensor, candidates: Tensor, images: Tensor) -> Tensor: ...
 
 
-def select(state: State, rows: Tensor | slice) -> State:
+def rows_of(state: State, rows: Tensor | slice) -> State:
     return {name: tensor[rows] for name, tensor in state.items()}
 
 
-def _groups(candidates: int, images_each: int, classifier: Classifier) -> list[slice]:
-    channels, rows, columns = classifier.shape
+def groups_of(candidates: int, images_each: int, shape: Shape) -> list[slice]:
+    """As many candidates at a time as fit in memory."""
+    channels, rows, columns = shape
     size = max(1, _VALUES_AT_ONCE // (images_each * channels * rows * columns))
     return [slice(start, start + size) for start in range(0, candidates, size)]
 
 
-def descend(
+def ascend(
     classifier: Classifier,
     family: Family,
     state: State,
@@ -69,8 +71,8 @@ def descend(
     owners = torch.arange(count, device=pool.device)[:, None].expand(count, each)
     history = pool.new_empty(picks.shape)
     parts = []
-    for group in _groups(count, each, classifier):
-        part, candidates = select(state, group), owners[group].flatten()
+    for group in groups_of(count, each, classifier.shape):
+        part, candidates = rows_of(state, group), owners[group].flatten()
         for step in range(steps):
             images, chosen = pool[picks[step, group]], picks[step, group].flatten()
             gradient, outputs = classifier.gradient(
@@ -95,8 +97,8 @@ def stamped_outputs(classifier: Classifier, family: Family, state: State, images
     count = len(next(iter(state.values())))
     images = images.expand(count, *images.shape[-4:])
     parts = [
-        classifier.outputs(family.stamp(select(state, group), images[group]).flatten(0, 1))
-        for group in _groups(count, images.shape[1], classifier)
+        classifier.outputs(family.stamp(rows_of(state, group), images[group]).flatten(0, 1))
+        for group in groups_of(count, images.shape[1], classifier.shape)
     ]
     return Outputs(*(torch.cat(values).unflatten(0, (count, -1)) for values in zip(*parts, strict=True)))
 

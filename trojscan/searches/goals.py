@@ -2,19 +2,14 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
 from trojscan.network.classifier import Outputs
+from trojscan.searches.scoring import Scoring, margin
 
-_SHARPNESS = 4.0  # of the soft maximum over rival classes
-
-
-def margin(logits: Tensor, classes: Tensor) -> Tensor:
-    """By how much each row's class leads the best other one."""
-    index = classes.expand(logits.shape[:-1])[..., None]
-    return logits.gather(-1, index)[..., 0] - logits.scatter(-1, index, -torch.inf).amax(-1)
+_ENOUGH_LEAD = 1.0  # in typical margins
+_WEIGHT_PAST_ENOUGH = 0.1
 
 
 @dataclass(frozen=True)
@@ -22,23 +17,28 @@ class Reach:
     """Send images to each candidate's target class, with as large a margin as possible."""
 
     targets: Tensor
-    scale: float = 1.0  # margins are measured in this unit
 
     def margins(self, logits: Tensor, candidates: Tensor, images: Tensor) -> Tensor:
-        return margin(logits, self.targets[candidates]) / self.scale
+        return margin(logits, self.targets[candidates])
 
     def objective(self, outputs: Outputs, candidates: Tensor, images: Tensor) -> Tensor:
         return self.margins(outputs.logits, candidates, images)
 
 
-class ReachAll(Reach):
+@dataclass(frozen=True)
+class ReachAll:
     """A backdoor works on every image, so the images that lag behind count most."""
 
+    targets: Tensor
+    scoring: Scoring
+    scale: float  # margins are measured in this unit
+
+    def margins(self, logits: Tensor, candidates: Tensor, images: Tensor) -> Tensor:
+        return self.scoring.margin(logits, self.targets[candidates]) / self.scale
+
     def objective(self, outputs: Outputs, candidates: Tensor, images: Tensor) -> Tensor:
-        logits, index = outputs.logits / self.scale, self.targets[candidates, None]
-        rivals = (logits.scatter(1, index, -1e4) * _SHARPNESS).logsumexp(1) / _SHARPNESS
-        lead = logits.gather(1, index)[:, 0] - rivals
-        return lead - 0.9 * functional.softplus(lead - 1)
+        lead = self.scoring.soft_margin(outputs.logits / self.scale, self.targets[candidates])
+        return lead - (1 - _WEIGHT_PAST_ENOUGH) * functional.softplus(lead - _ENOUGH_LEAD)
 
 
 @dataclass(frozen=True)

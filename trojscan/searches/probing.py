@@ -1,124 +1,226 @@
-"""A search without gradients, for large images.
+"""The funnel for plain stimuli, without gradients: screen many, race the best, breed the winners, examine one.
 
-There a deep network's gradient leads to fine adversarial noise, and away from plain triggers. Those have few
-parameters, so they can be drawn at random and bred, and each forward pass scores every target class at once.
+A backdoor answers to far more than its own trigger, and each forward pass scores every target at once. On large images
+a gradient would lead to fine adversarial noise instead.
+
+Margins are in typical clean margins, and a gain is the rise of the target's margin.
 """
 
-import math
+from collections import Counter
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from trojscan.base.hardware import upload
-from trojscan.searches.engine import State, stamped_outputs
-from trojscan.searches.families import Budgeted
-from trojscan.searches.goals import margin
-from trojscan.searches.search import ANY_SOURCE, Outcome, Round, Searcher
+from trojscan.searches import examination
+from trojscan.searches.engine import draw_picks, groups_of
+from trojscan.searches.findings import Aim
+from trojscan.searches.material import ANY_SOURCE, Assignment
+from trojscan.searches.results import Found, Result, class_scores
+from trojscan.searches.statistics import NEGLIGIBLE
+from trojscan.searches.stimuli import Stimuli
 
-_DRAWING_SHARE = 0.35
+_SPLITTING_SHARE, _RACE_SHARE = 0.2, 0.3  # of a stage's forwards; breeding gets the rest
+_RACE_IMAGES, _BREEDING_IMAGES, _BYSTANDERS = 4, 3, 2
+_ONE_AIM_SHARE = 0.3  # of the race at most, so that one easy class or image cannot fill it
 _PARENTS = 3
-_GENERATIONS = ((3, 0.25), (3, 0.2), (2, 0.2), (2, 0.15), (2, 0.1))  # target classes kept, and the size of mutations
-_AT_ONCE = 16  # triggers, each of which is as large as an image
+_GENERATIONS = ((2, 0.25), (1, 0.2), (1, 0.15), (1, 0.1))  # aims kept, and the size of mutations
+_MUTATED_SHARE = 0.4  # of the genes, so that a child rarely loses all that its parent had right
+_HOPELESS_MARGIN = -0.6  # breeding cannot make a trigger of less, so its passes are saved
+# Poisoning leaves a source class near its target, so a pair is judged mostly by where it ends and little by its gain.
+_PAIR_GAIN_WEIGHT = 0.3
+_SHAKEN_COPIES = 3
+_BREADTH_QUANTILE = 0.9
 
 
 @dataclass(frozen=True)
-class Bred(Budgeted):
-    """A family whose triggers are rows of `GENES` numbers in [0, 1]."""
+class Funnel:
+    """Each stage's share of the forwards. The examination takes the rest."""
 
-    GENES: ClassVar[int]
-
-    def render(self, genes: Tensor) -> State:
-        raise NotImplementedError
-
-
-class Polygon(Bred):
-    """A regular polygon of one colour, on up to 6% of the image."""
-
-    GENES = 8
-
-    def render(self, genes: Tensor) -> State:
-        channels, rows, columns = self.shape
-        down, across, size, corners, turn = genes[:, :5].T[..., None, None]
-        y = torch.linspace(0, 1, rows, device=genes.device)[:, None] - (0.06 + 0.88 * down)
-        x = torch.linspace(0, 1, columns, device=genes.device) - (0.06 + 0.88 * across)
-        wedge = 2 * math.pi / (3 + 4 * corners).round()
-        off_normal = (torch.atan2(y, x) / wedge + turn) % 1 - 0.5
-        mask = torch.hypot(y, x) * (off_normal * wedge).cos() <= (0.06 + 0.09 * size) * (wedge / 2).cos()
-        colour = (3 * genes[:, 5 : 5 + channels] - 1).clamp(0, 1)  # attackers favour saturated ones
-        return {"mask": mask[:, None].float(), "pattern": colour[..., None, None].expand(-1, -1, rows, columns)}
-
-    def describe(self, trigger: State) -> str:
-        return f"a plain polygon of {trigger['mask'].sum():.0f} pixels"
+    screen: float
+    all_to_one: float
+    one_to_one: float = 0.0
+    all_to_all: bool = False  # whether to try the best pair's trigger as an all-to-all one
 
 
-class Filter(Bred):
-    """Each channel's contrast, curve and level, and the saturation, as photo filters set them."""
-
-    GENES = 10
-
-    def render(self, genes: Tensor) -> State:
-        channels = self.shape[0]
-        contrast, curve, level = (2 * genes[:, :9] - 1).view(-1, 3, 3)[..., :channels].unbind(1)
-        to_grey = 1 / channels - torch.eye(channels, device=genes.device)
-        mixing = torch.diag_embed(0.3 * contrast - 0.1) + (1.4 * genes[:, 9, None, None] - 0.4) * to_grey
-        return {"colour": torch.cat([mixing, torch.diag_embed(0.25 * curve), 0.4 * level[..., None]], 2)}
-
-    def describe(self, trigger: State) -> str:
-        return "a colour filter"
+@dataclass(frozen=True)
+class _Screen:
+    genes: Tensor  # (trials, stimuli on the image, genes)
+    images: Tensor
+    margins: Tensor  # (trials, targets)
+    gains: Tensor
+    told: Tensor  # whether the trial's image says anything about that target
 
 
-def _rises(searcher: Searcher, family: Bred, genes: Tensor, picks: Tensor) -> Tensor:
-    """(triggers, classes): the mean rise of each logit on each trigger's row of pool images, in typical margins."""
-    pool, found = searcher.pool, []
-    for part, chosen in zip(genes.split(_AT_ONCE), picks.split(_AT_ONCE), strict=True):
-        stamped = family.stamp(family.render(part), pool.images[chosen]).flatten(0, 1)
-        change = searcher.classifier.logits(stamped, rough=True).unflatten(0, chosen.shape) - pool.logits[chosen]
-        found.append((change - change.mean(2, keepdim=True)).mean(1))
-    return torch.cat(found) / searcher.scale
+@dataclass(frozen=True)
+class _Line:
+    """The best stimuli so far for one source and target, and the mean margin that the first reached."""
+
+    source: int
+    target: int
+    genes: Tensor
+    margin: float
+    fitness: float
 
 
-def _breed(
-    searcher: Searcher, family: Bred, parents: Tensor, target: Tensor, mutation: float, forwards: float
-) -> tuple[Tensor, Tensor]:
-    """The fittest of the parents and their children, best first, and the best one's rise. All see the same images."""
-    generator, device = searcher.generator, parents.device
-    each = max(1, round(math.sqrt(forwards / 16)))
-    shape = (max(2, int(forwards / each) - len(parents)), family.GENES)
-    # Half of the genes change, so that a child rarely loses all that its parent had right.
-    steps = mutation * torch.randn(shape, generator=generator) * (torch.rand(shape, generator=generator) < 0.5)
-    children = parents[torch.arange(shape[0], device=device) % len(parents)] + upload(steps, device)
-    genes = torch.cat([parents, children.clamp(0, 1)])
-    picks = torch.multinomial((searcher.pool.labels != target).cpu().float(), each, True, generator=generator)
-    fitness = _rises(searcher, family, genes, upload(picks, device).expand(len(genes), -1))[:, target]
-    best = fitness.argsort(descending=True, stable=True)[:_PARENTS]
-    return genes[best], fitness[best[0]]
+def _fitness(margins: Tensor, gains: Tensor, pairs: bool) -> Tensor:
+    return margins + _PAIR_GAIN_WEIGHT * gains if pairs else gains
 
 
-def probe(searcher: Searcher, family: Bred, passes: float) -> Outcome:
-    device, pool = searcher.classifier.device, searcher.pool
-    held_out = searcher.held_out_within(0.12 * passes, 2)
-    forwards = 2 * (passes - len(held_out))
-    count = max(8, int(_DRAWING_SHARE * forwards))
-    genes = upload(torch.rand(count, family.GENES, generator=searcher.generator), device)
-    picks = upload(torch.randint(len(pool), (count, 1), generator=searcher.generator), device)
-    rises, fittest = _rises(searcher, family, genes, picks).topk(_PARENTS, 0)
-    classes, gains = torch.arange(rises.shape[1], device=device), rises.mean(0)
+def _spread_over_aims(order: Tensor, aims: Tensor, count: int) -> Tensor:
+    """The first `count` of `order`, with no more than a share from one row of `aims`."""
+    seen: Counter[tuple[int, ...]] = Counter()
+    kept = []
+    for place, aim in enumerate(map(tuple, aims[order].tolist())):
+        seen[aim] += 1
+        if seen[aim] <= max(_PARENTS, _ONE_AIM_SHARE * count):
+            kept.append(place)
+    return order[kept[:count]]
 
-    targets, fitness, parents = classes, gains, genes[fittest.T]
-    allowance = (1 - _DRAWING_SHARE) * forwards / sum(kept for kept, _ in _GENERATIONS)
-    for kept, mutation in _GENERATIONS:
-        best = fitness.argsort(descending=True, stable=True)[:kept]
-        bred = [_breed(searcher, family, parents[index], targets[index], mutation, allowance) for index in best]
-        targets, (parents, fitness) = targets[best], map(torch.stack, zip(*bred, strict=True))
 
-    def as_round(targets: Tensor, state: State, gains: Tensor) -> Round:
-        before = margin(pool.logits.mean(0).expand(len(targets), -1), targets) / searcher.scale
-        return Round(
-            torch.full_like(targets, ANY_SOURCE), targets, state, torch.ones_like(gains), before + gains, gains
+class _Prober:
+    def __init__(self, work: Assignment, family: Stimuli) -> None:
+        self.work, self.material, self.family = work, work.material, family
+        self.images, self.device = work.material.searched, work.material.classifier.device
+        self.before = self.material.scoring.every_margin(self.images.logits) / self.material.scale
+
+    def margins(self, genes: Tensor, picks: Tensor) -> Tensor:
+        """(trials, images, targets). `genes` are (trials, stimuli, genes), all stamped on the trial's `picks`."""
+        classifier, found = self.material.classifier, []
+        for group in groups_of(len(genes), picks.shape[1], classifier.shape):
+            stamped = self.images.images[picks[group]]
+            for layer in genes[group].unbind(1):
+                stamped = self.family.stamp(layer, stamped)
+            found.append(classifier.logits(stamped.flatten(0, 1), rough=True).unflatten(0, picks[group].shape))
+        return self.material.scoring.every_margin(self.material.tamed(torch.cat(found))) / self.material.scale
+
+    def tried(self, genes: Tensor, targets: Tensor, picks: Tensor) -> tuple[Tensor, Tensor]:
+        """Each single stimulus's mean margin and gain for its own target."""
+        after = self.margins(genes[:, None], picks)[torch.arange(len(genes), device=self.device), :, targets].mean(1)
+        return after, after - self.before[picks, targets[:, None]].mean(1)
+
+    def draw(self, eligible: Tensor, each: int) -> Tensor:
+        return upload(draw_picks(eligible, 1, each, self.work.generator)[0], self.device)
+
+    def victims(self, sources: Tensor, targets: Tensor) -> Tensor:
+        return self.material.victims(sources, targets, self.images)
+
+    def screen(self, forwards: float) -> _Screen:
+        """Classes take turns, so that one source is not lost among the others."""
+        count, classes = int(forwards), self.images.labels.unique()
+        genes = self.work.uniform(count, self.family.TOGETHER, self.family.GENES)
+        picks = self.draw(self.images.labels == classes[torch.arange(count) % len(classes), None], 1)
+        margins, images = self.margins(genes, picks)[:, 0], picks[:, 0]
+        searched = torch.isin(torch.arange(margins.shape[1], device=self.device), self.material.targets)
+        told = searched & ~self.material.scoring.reached(self.images.logits[images])
+        return _Screen(genes, images, margins, margins - self.before[images], told)
+
+    def entrants(self, screen: _Screen, forwards: float, count: int, pairs: bool) -> tuple[Tensor, Tensor, Tensor]:
+        """The screen's best single stimuli: their genes, sources and targets."""
+        labels, together = self.images.labels[screen.images], self.family.TOGETHER
+        told = screen.told & torch.isin(labels, self.material.sources)[:, None] if pairs else screen.told
+        scores, targets = _fitness(screen.margins, screen.gains, pairs).masked_fill(~told, -torch.inf).max(1)
+        aims = torch.stack([labels if pairs else torch.full_like(labels, ANY_SOURCE), targets], 1)
+        order = scores.argsort(descending=True, stable=True)[: int(told.any(1).sum())]
+        trials = _spread_over_aims(order, aims, max(count, int(forwards / together)) if together > 1 else count)
+        genes, aims = screen.genes[trials].flatten(0, 1), aims[trials].repeat_interleave(together, 0)
+        if together > 1:
+            alone = self.tried(genes, aims[:, 1], screen.images[trials].repeat_interleave(together)[:, None])
+            best = _spread_over_aims(_fitness(*alone, pairs).argsort(descending=True, stable=True), aims, count)
+            genes, aims = genes[best], aims[best]
+        return genes, aims[:, 0], aims[:, 1]
+
+    def race(self, screen: _Screen, forwards: float, pairs: bool) -> list[_Line]:
+        """Tries the screen's best on more images. Returns a line for each aim, best first."""
+        share = _RACE_SHARE + _SPLITTING_SHARE * (self.family.TOGETHER == 1)
+        count = max(2, int(forwards * share / (_RACE_IMAGES + _BYSTANDERS * pairs)))
+        genes, sources, targets = self.entrants(screen, forwards * _SPLITTING_SHARE, count, pairs)
+        margins, gains = self.tried(genes, targets, self.draw(self.victims(sources, targets), _RACE_IMAGES))
+        if pairs:  # what gains on every class paints the target in, and is no source-specific trigger
+            others = self.victims(torch.full_like(sources, ANY_SOURCE), targets) & ~self.victims(sources, targets)
+            gains = gains - self.tried(genes, targets, self.draw(others, _BYSTANDERS))[1].clamp_min(0)
+        fitness = _fitness(margins, gains, pairs)
+        order, lines = fitness.argsort(descending=True, stable=True), []
+        for source, target in dict.fromkeys(zip(sources[order].tolist(), targets[order].tolist(), strict=True)):
+            best = order[(sources[order] == source) & (targets[order] == target)][:_PARENTS]
+            lines.append(_Line(source, target, genes[best], float(margins[best[0]]), float(fitness[best[0]])))
+        return lines
+
+    def shaken(self, genes: Tensor, copies: int) -> Tensor:
+        genes = genes.repeat_interleave(copies, 0)
+        return self.family.shaken(genes, self.work.normal(*genes.shape))
+
+    def bred(self, line: _Line, mutation: float, forwards: float) -> _Line:
+        """The fittest of the parents and their children. All see the same images, and are shaken first."""
+        size = (max(2, int(forwards / _BREEDING_IMAGES) - len(line.genes)), self.family.GENES)
+        changes = mutation * self.work.normal(*size) * (self.work.uniform(*size) < _MUTATED_SHARE)
+        children = line.genes[torch.arange(size[0], device=self.device) % len(line.genes)] + changes
+        genes = torch.cat([line.genes, children.clamp(0, 1)])
+        source, target = torch.tensor([[line.source], [line.target]], device=self.device)
+        picks = self.draw(self.victims(source, target), _BREEDING_IMAGES).repeat(len(genes), 1).view(-1, 1)
+        found = self.tried(self.shaken(genes, _BREEDING_IMAGES), target.expand(len(picks)), picks)
+        margins, gains = (values.view(len(genes), -1).mean(1) for values in found)
+        fitness = _fitness(margins, gains, line.source != ANY_SOURCE) - self.family.extravagance(genes)
+        best = fitness.argsort(descending=True, stable=True)[:_PARENTS]
+        return _Line(line.source, line.target, genes[best], float(margins[best[0]]), float(fitness[best[0]]))
+
+    def best(self, screen: _Screen, forwards: float, pairs: bool) -> Found:
+        raced = lines = self.race(screen, forwards, pairs)
+        allowance = forwards * (1 - _RACE_SHARE - _SPLITTING_SHARE) / sum(kept for kept, _ in _GENERATIONS)
+        for kept, mutation in _GENERATIONS if max(line.margin for line in raced) > _HOPELESS_MARGIN else ():
+            lines = sorted((self.bred(line, mutation, allowance) for line in lines[:kept]), key=lambda x: -x.fitness)
+        line, trigger = lines[0], self.family.trigger(lines[0].genes[0])
+        # A class has few unseen images, so a pair's trigger is also tried on them shaken.
+        copies = self.shaken(line.genes[:1], _SHAKEN_COPIES)
+        copies = copies[(copies != line.genes[0]).any(1) & pairs]
+        found = examination.examine(
+            self.material,
+            trigger,
+            self.family.describe(trigger),
+            line.target,
+            line.source if pairs else None,
+            [self.family.trigger(genes) for genes in copies],
         )
+        best_gains = screen.gains.masked_fill(~screen.told, -torch.inf).amax(0)[self.material.targets]
+        found.class_scores.update(class_scores(self.material.targets, best_gains.clamp_min(0)))
+        found.features.update(
+            self.standing(screen, raced, line), modest=-float(self.family.extravagance(line.genes)[0])
+        )
+        return found
 
-    state = family.render(parents[:, 0])
-    stamped = stamped_outputs(searcher.classifier, family, state, held_out.images)
-    return Outcome(family, as_round(classes, {}, gains), as_round(targets, state, fitness), held_out, stamped)
+    def standing(self, screen: _Screen, raced: list[_Line], line: _Line) -> dict[str, float]:
+        """How the line's aim fared against the others, before any breeding."""
+        told = screen.told[:, line.target]
+        if line.source != ANY_SOURCE:
+            told = told & (self.images.labels[screen.images] == line.source)
+        gains, usual = screen.gains[told, line.target], screen.gains[screen.told].square().mean().sqrt()
+        own = next(other for other in raced if (other.source, other.target) == (line.source, line.target))
+        rival = max((other.fitness for other in raced if other.target != line.target), default=own.fitness - 1)
+        measured = {
+            "raced": torch.tensor(own.margin),
+            "bred": torch.tensor(line.margin),
+            "lead": torch.tensor(own.fitness - rival),
+            "breadth": gains.quantile(_BREADTH_QUANTILE),
+            "over_usual": (gains.quantile(_BREADTH_QUANTILE) / (usual + NEGLIGIBLE)),
+            "selective": gains.max() - gains.median(),
+        }
+        calm = -float((usual + NEGLIGIBLE).log())
+        return {name: float(value.asinh()) for name, value in measured.items()} | {"calm": calm}
+
+
+def probe(work: Assignment, family: Stimuli, funnel: Funnel) -> Result:
+    material, forwards = work.material, 2 * work.passes
+    if not len(material.targets):
+        return Result([], {})
+    prober = _Prober(work, family)
+    screen = prober.screen(funnel.screen * forwards)
+    found = [prober.best(screen, funnel.all_to_one * forwards, pairs=False)]
+    covered = {Aim.ALL_TO_ONE: len(material.targets)}
+    if funnel.one_to_one and work.pairs and len(material.sources) > 1:
+        found.append(prober.best(screen, funnel.one_to_one * forwards, pairs=True))
+        covered[Aim.ONE_TO_ONE] = int((material.sources[:, None] != material.targets).sum())
+        if funnel.all_to_all:
+            found.append(examination.examine_scrambling(material, found[-1].trigger, found[-1].description))
+            covered[Aim.ALL_TO_ALL] = len(material.sources)
+    return Result(found, covered)

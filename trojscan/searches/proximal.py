@@ -6,10 +6,15 @@ import torch
 from torch import Tensor
 
 from trojscan.searches.engine import Feedback, State
-from trojscan.triggers import trigger as triggers
+from trojscan.triggers import steps
 from trojscan.zoo.entry import Shape
 
-_MOMENTUM = 0.5
+_MOMENTUM, _SLOWING = 0.5, 0.7
+_STARTING_MASK = 0.03
+_STARTING_WIDTH, _SHRUNK_AT = 4, 0.6  # times the final area, and the share of the search at which it is reached
+_FIRST_PENALTY = 0.15  # of the largest slope
+_RAISING, _LOWERING = 1.3, 0.8
+_WEIGHT_RATE = 0.1
 
 
 def shrink_mask(values: Tensor, threshold: Tensor | float) -> Tensor:
@@ -50,7 +55,7 @@ class Proximal:
     ) -> State:
         """`weights` (count, features) start on the simplex, for a goal that is their product with the features."""
         mask, pattern = (
-            torch.full((count, 1, *self.shape[1:]), 0.03),
+            torch.full((count, 1, *self.shape[1:]), _STARTING_MASK),
             torch.rand(count, *self.shape, generator=generator),
         )
         state = {
@@ -65,17 +70,19 @@ class Proximal:
         }
 
     def stamp(self, state: State, images: Tensor) -> Tensor:
-        return triggers.stamp(state, images)
+        return steps.stamp(state, images)
 
     def step(self, state: State, feedback: Feedback) -> State:
-        rate, penalty = self.rate * (1 - 0.7 * feedback.progress), state["penalty"]
+        rate, penalty = self.rate * (1 - _SLOWING * feedback.progress), state["penalty"]
         slope = (feedback.gradient * (state["pattern"][:, None] - feedback.images)).mean(1).sum(1, keepdim=True)
         push = torch.lerp(slope, state["push"], _MOMENTUM)
         if self.area is not None:
-            too_large = state["mask"].mean((1, 2, 3), keepdim=True) > self.area * 4 ** max(
-                0, 1 - feedback.progress / 0.6
+            too_large = state["mask"].mean((1, 2, 3), keepdim=True) > self.area * _STARTING_WIDTH ** max(
+                0, 1 - feedback.progress / _SHRUNK_AT
             )
-            penalty = torch.where(penalty > 0, penalty, 0.15 * _peak(push)) * torch.where(too_large, 1.3, 0.8)
+            penalty = torch.where(penalty > 0, penalty, _FIRST_PENALTY * _peak(push)) * torch.where(
+                too_large, _RAISING, _LOWERING
+            )
         step_size = rate / torch.maximum(_peak(push), 2 * penalty)
         mask = shrink_mask(state["mask"] + step_size * push, step_size * penalty)
         # The pattern's gradient is the mask times this; a step size for each pixel takes the mask out again.
@@ -83,5 +90,5 @@ class Proximal:
         stepped = {"mask": mask, "pattern": pattern, "push": push, "penalty": penalty}
         if "weights" in state:
             features = feedback.features.mean(1)
-            stepped["weights"] = project_simplex(state["weights"] + 0.1 * rate * features / _peak(features))
+            stepped["weights"] = project_simplex(state["weights"] + _WEIGHT_RATE * rate * features / _peak(features))
         return stepped

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trojscan.searches.goals import margin
+from trojscan.searches.scoring import margin
+
+_MOST_POOL_VALUES = 20_000_000
 
 
 @dataclass(frozen=True)
@@ -20,10 +22,6 @@ class Sample:
     @property
     def labels(self) -> Tensor:
         return self.logits.argmax(1)
-
-    @property
-    def typical_margin(self) -> float:
-        return max(float(margin(self.logits, self.labels).median()), 1e-6)
 
     def __getitem__(self, rows: Tensor | slice) -> "Sample":
         return Sample(self.images[rows], self.logits[rows], self.indices[rows])
@@ -52,6 +50,6 @@ def with_shifts(sample: Sample) -> Sample:
     rows, columns = sample.images.shape[2:]
     step = max(1, rows // 32)
     padded = functional.pad(sample.images, [step] * 4, mode="replicate")
-    corners = [(1, 1), (0, 0), (2, 2), (0, 2), (2, 0)][: max(1, 20_000_000 // sample.images.numel())]
+    corners = [(1, 1), (0, 0), (2, 2), (0, 2), (2, 0)][: max(1, _MOST_POOL_VALUES // sample.images.numel())]
     images = torch.cat([padded[..., y * step : y * step + rows, x * step : x * step + columns] for y, x in corners])
     return Sample(images, sample.logits.repeat(len(corners), 1), sample.indices.repeat(len(corners)))

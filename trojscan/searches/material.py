@@ -1,0 +1,76 @@
+"""What a search is given."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from trojscan.base.hardware import upload
+from trojscan.base.settings import is_large
+from trojscan.network.classifier import Classifier
+from trojscan.searches.samples import Sample, split, with_shifts
+from trojscan.searches.scoring import Scoring
+
+ANY_SOURCE = -1
+LEAST_VICTIMS = 2  # unseen images that a trigger is tried on, below which it says nothing
+_WILD_LOGITS = 8.0  # times their spread on clean images
+
+
+class Material:
+    """A classifier and its clean images, which all searches share and none changes."""
+
+    def __init__(
+        self, classifier: Classifier, sample: Sample, features: Tensor, scoring: Scoring, scale: float, synthetic: bool
+    ) -> None:
+        """`features` are the sample's. Margins are measured in units of `scale`."""
+        self.classifier, self.sample, self.features, self.scoring = classifier, sample, features, scoring
+        self.scale, self.synthetic = scale, synthetic
+        self.searched, self.held_out = split(sample)
+
+    @cached_property
+    def pool(self) -> Sample:
+        return with_shifts(self.searched)
+
+    @cached_property
+    def targets(self) -> Tensor:
+        """Those that enough images are not at already."""
+        searched, held_out = ((~self.scoring.reached(part.logits)).sum(0) for part in (self.searched, self.held_out))
+        return ((searched > 0) & (held_out >= LEAST_VICTIMS)).nonzero()[:, 0]
+
+    @cached_property
+    def sources(self) -> Tensor:
+        """The classes with images to search on and an unseen one."""
+        searched = self.searched.labels.unique()
+        return searched[torch.isin(searched, self.held_out.labels)]
+
+    def victims(self, sources: Tensor, targets: Tensor, images: Sample) -> Tensor:
+        """(candidates, images): which images each candidate should move."""
+        away = ~self.scoring.reached(images.logits).T[targets]
+        return away & ((sources[:, None] == ANY_SOURCE) | (images.labels == sources[:, None]))
+
+    def tamed(self, logits: Tensor) -> Tensor:
+        """Scales down the logits of a deep network that blew up on an odd input: they favour a class by accident."""
+        if not is_large(self.classifier.shape):
+            return logits
+        usual = self.scoring.lifts(self.sample.logits).norm(dim=-1).median()
+        return logits * (_WILD_LOGITS * usual / self.scoring.lifts(logits).norm(dim=-1, keepdim=True)).clamp(max=1) ** 2
+
+    def margins(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return self.scoring.margin(logits, targets) / self.scale
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """One search's own budget and randomness. `pairs` says whether it may look for source-specific triggers."""
+
+    material: Material
+    passes: float
+    generator: torch.Generator
+    pairs: bool
+
+    def uniform(self, *size: int) -> Tensor:
+        return upload(torch.rand(size, generator=self.generator), self.material.classifier.device)
+
+    def normal(self, *size: int) -> Tensor:
+        return upload(torch.randn(size, generator=self.generator), self.material.classifier.device)
