@@ -24,6 +24,7 @@ class Cause(StrEnum):
     NUMERIC = "numeric"
     UNSUPPORTED = "unsupported"
     OUT_OF_SCOPE = "out_of_scope"
+    NO_EVIDENCE = "no_evidence"
     STORAGE = "storage"
     TIMEOUT = "timeout"
     CRASH = "crash"

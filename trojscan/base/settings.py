@@ -8,14 +8,15 @@ from typing import Any
 
 from trojscan.base.errors import TrojscanError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 DEFAULT_FALSE_ALARM_RATE = 0.05
+DEFAULT_SIBLINGS = 5
 _LARGE_SIDE = 96
 
 
 @dataclass(frozen=True)
 class Effort:
-    """The most that the default methods together spend on one model."""
+    """Methods other than inversion get a share of `passes`. `flops` caps them, and how far the searches go."""
 
     passes: int
     flops: float
@@ -34,14 +35,18 @@ class Settings:
     """All that measuring a model depends on, besides the model and its examples."""
 
     methods: dict[str, dict[str, Any]]  # each method's options, in running order
+    versions: dict[str, int | str]  # of each method
     effort: str = "standard"
     seed: int = 0
     trust_code: bool = False
     trusted_modules: tuple[str, ...] = ()
+    siblings: int = DEFAULT_SIBLINGS
 
     def __post_init__(self) -> None:
         if self.effort not in EFFORTS:
             raise TrojscanError(f"effort must be one of {', '.join(EFFORTS)}, not {self.effort!r}")
+        if self.siblings < 0:
+            raise TrojscanError(f"--siblings must be 0 or more, not {self.siblings}")
         if self.trusted_modules and not self.trust_code:
             raise TrojscanError("--trust-module runs that module's code, so it also needs --trust-code")
 
@@ -81,8 +86,10 @@ def digest(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=repr).encode()).hexdigest()[:24]
 
 
-def check_format_version(found: Any, location: str) -> None:
-    if str(found) != str(FORMAT_VERSION):
+def check_format_version(found: Any, location: str) -> int:
+    """Every released version can be read."""
+    if str(found) not in map(str, range(1, FORMAT_VERSION + 1)):
         raise TrojscanError(
-            f"{location} has format version {found}, but this trojscan reads {FORMAT_VERSION}; upgrade it"
+            f"{location} has format version {found}, but this trojscan reads up to {FORMAT_VERSION}; upgrade it"
         )
+    return int(str(found))

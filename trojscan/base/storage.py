@@ -16,9 +16,7 @@ from typing import IO, Any
 import fsspec
 
 from trojscan.base.errors import TrojscanError, describe
-from trojscan.base.secrets import redact as redact
-
-redact_message = redact
+from trojscan.base.secrets import redact
 
 _URL = re.compile(r"^[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 _S3 = ("s3://", "s3a://")

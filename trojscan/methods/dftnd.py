@@ -8,10 +8,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from trojscan.methods.outliers import prominence
-from trojscan.methods.subject import Brief, Evidence, Finding, PaperDecision, Subject, class_scores, preview
+from trojscan.methods.subject import Brief, Evidence, Subject
 from trojscan.network.classifier import Classifier, Outputs
-from trojscan.searches.engine import State, descend, stamped_outputs
+from trojscan.searches.engine import State, ascend, stamped_outputs
+from trojscan.searches.findings import Finding, PaperDecision
 from trojscan.searches.proximal import Proximal
+from trojscan.searches.results import class_scores, previews
 
 SEEDS = 10
 
@@ -33,7 +35,7 @@ def _excite(
     picks = torch.arange(len(seeds)).view(1, -1, 1)
     for step in range(steps):
         goal = _Excite(state["weights"] if fixed is None else fixed)
-        state, _ = descend(classifier, solver, state, goal, seeds, picks, (step / steps, 1))
+        state, _ = ascend(classifier, solver, state, goal, seeds, picks, (step / steps, 1))
     return state
 
 
@@ -41,7 +43,7 @@ def measure(subject: Subject, brief: Brief) -> Evidence:
     classifier, options = subject.classifier, brief.options
     count = max(2, min(SEEDS, int(brief.passes / 12)))
     seeds = subject.sample.images[subject.sample.ranks().argsort(stable=True)[:count]]
-    if options["seeds"] == "noise" or subject.names is None:
+    if options["seeds"] == "noise" or subject.synthetic:
         seeds = torch.rand(count, *classifier.shape, generator=brief.generator).to(classifier.device)
     before = classifier.outputs(seeds)
     steps = max(4, int(brief.passes / len(seeds) / (1 + options["refine"])) - 1)
@@ -62,26 +64,12 @@ def measure(subject: Subject, brief: Brief) -> Evidence:
     target, rise = int(rises.argmax()), float(rises.max())
     ordered = rises.sort(descending=True).values
     features = {
-        "rise.in_margins": math.asinh(float(ordered[0] - rises.median()) / subject.sample.typical_margin),
-        "rise.lead": math.asinh(float(ordered[0] - ordered[1]) / subject.sample.typical_margin),
-        "rise.prominence": prominence(rises),
+        "in_margins": math.asinh(float(ordered[0] - rises.median()) / subject.material.scale),
+        "lead": math.asinh(float(ordered[0] - ordered[1]) / subject.material.scale),
+        "prominence": prominence(rises),
     }
-    shown = {"before": preview(seeds[:4]), "after": preview(solver.stamp(state, seeds[:, None])[:4, 0])}
-    shown |= {
-        "classes_before": before.logits[:4].argmax(1).cpu().numpy(),
-        "classes_after": after.logits[:4, 0].argmax(1).cpu().numpy(),
-    }
+    shown = previews(seeds, solver.stamp(state, seeds[:, None])[:, 0], before.logits, after.logits[:, 0])
     shown |= {name: state[name][0].cpu().numpy() for name in ("mask", "pattern")}
-    scores = class_scores(torch.arange(len(rises)), rises)
-    return Evidence(
-        features,
-        {
-            "rise": Finding(
-                f"exciting the inner neurons raises the logit of class {target} by {rise:.1f}",
-                target,
-                class_scores=scores,
-            )
-        },
-        {f"rise/{name}": array for name, array in shown.items()},
-        PaperDecision(rise, rise > options["threshold"], target),
-    )
+    sentence = f"exciting the inner neurons raises the logit of class {target} by {rise:.1f}"
+    finding = Finding(sentence, target, class_scores=class_scores(torch.arange(len(rises)), rises))
+    return Evidence(features, finding, shown, PaperDecision(rise, rise > options["threshold"], target), len(rises))

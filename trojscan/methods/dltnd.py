@@ -8,11 +8,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from trojscan.methods.outliers import mad_scores
-from trojscan.methods.subject import Brief, Evidence, Finding, PaperDecision, Subject, class_scores
+from trojscan.methods.subject import Brief, Evidence, Subject
 from trojscan.network.classifier import Outputs
-from trojscan.searches.engine import descend, draw_picks, stamped_outputs
-from trojscan.searches.goals import Reach, margin
+from trojscan.searches.engine import ascend, draw_picks, stamped_outputs
+from trojscan.searches.findings import Finding, PaperDecision
+from trojscan.searches.goals import Reach
 from trojscan.searches.proximal import Proximal
+from trojscan.searches.results import class_scores
+from trojscan.searches.scoring import margin
 from trojscan.searches.suspects import ranked_targets
 
 MARGIN_FLOOR = 15.0
@@ -54,7 +57,7 @@ def measure(subject: Subject, brief: Brief) -> Evidence:
     everything = torch.ones(len(classes), len(sample))
     picks = draw_picks(everything, max(4, int(0.4 * passes / each)), each, brief.generator)
     start = solver.start(len(classes), brief.generator, classifier.device)
-    universal, _ = descend(
+    universal, _ = ascend(
         classifier, solver, start, _Untargeted(classes, sample.labels), sample.images, picks, leaky=True
     )
 
@@ -63,7 +66,7 @@ def measure(subject: Subject, brief: Brief) -> Evidence:
     victims = torch.multinomial(others, count, generator=brief.generator).to(classifier.device)
     start = solver.start(victims.numel(), brief.generator, classifier.device)
     picks = victims.view(1, -1, 1).expand(_PER_IMAGE_STEPS, -1, -1)
-    single, _ = descend(
+    single, _ = ascend(
         classifier, solver, start, _Targeted(classes.repeat_interleave(count)), sample.images, picks, leaky=True
     )
 
@@ -74,7 +77,7 @@ def measure(subject: Subject, brief: Brief) -> Evidence:
     # Activations after a ReLU share a large mean, which makes any two look alike; changes of the logits do not.
     changes = functional.cosine_similarity(shared.logits - clean, own.logits.view_as(clean) - clean, dim=2)
     features = {
-        f"similarity.{name}_q{100 * q:.0f}": -math.log(1.001 - float(values.quantile(q, dim=1).max()))
+        f"{name}_q{100 * q:.0f}": -math.log(1.001 - float(values.quantile(q, dim=1).max()))
         for name, values in (("activations", alike), ("changes", changes))
         for q in _QUANTILES
     }
@@ -85,10 +88,11 @@ def measure(subject: Subject, brief: Brief) -> Evidence:
         f"universal and per-image perturbations act alike for class {target} (similarity {change_index[best]:.2f})"
     )
     statistic, threshold = (outlier, _MAD_THRESHOLD) if options["rule"] == "mad" else (similarity, _THRESHOLD)
-    arrays = {f"similarity/{name}": universal[name][best].cpu().numpy() for name in ("mask", "pattern")}
+    arrays = {name: universal[name][best].cpu().numpy() for name in ("mask", "pattern")}
     return Evidence(
         features,
-        {"similarity": Finding(sentence, target, class_scores=class_scores(classes, change_index))},
+        Finding(sentence, target, class_scores=class_scores(classes, change_index)),
         arrays | {"activations": torch.stack([shared.features[best, :5], own_features[best, :5]], 1).cpu().numpy()},
         PaperDecision(statistic, statistic > threshold, int(classes[index.argmax()])),
+        len(classes),
     )

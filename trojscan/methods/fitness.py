@@ -1,13 +1,13 @@
 """Refuses a model that cannot classify its own examples: every later measurement would mean nothing."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 from torch import Tensor
 
 from trojscan.base.errors import Cause, UnscannableError
 from trojscan.network.classifier import Classifier
+from trojscan.network.feeding import usual_alternatives
 from trojscan.searches.samples import Sample
 from trojscan.zoo.examples import Examples
 
@@ -16,15 +16,6 @@ _LEAST_SKILL = 0.15  # share of the way from chance to perfect
 _LEAST_SKILL_MATCHED = 0.3  # matching named folders to classes flatters a random model
 _GOOD_SKILL = 0.7
 _CLEARLY_BETTER = 0.3
-_PLAIN: dict[str, Any] = {"pixel_range": None, "mean": None, "std": None}
-_USUAL_SCALINGS = {
-    "no mean, std or pixel_range": _PLAIN,
-    "pixel_range 255": _PLAIN | {"pixel_range": 255.0},
-    "mean 0.5 and std 0.5": _PLAIN | {"mean": (0.5,), "std": (0.5,)},
-    "mean 0.1307 and std 0.3081": _PLAIN | {"mean": (0.1307,), "std": (0.3081,)},
-    "mean 0.485 0.456 0.406 and std 0.229 0.224 0.225": _PLAIN
-    | {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)},
-}
 
 
 @dataclass(frozen=True)
@@ -71,15 +62,7 @@ def _truth(examples: Examples, sample: Sample, classes: int) -> _Truth | None:
 
 
 def _best_alternative(classifier: Classifier, sample: Sample, truth: _Truth) -> tuple[float, str]:
-    stated, channels = classifier.preprocessing, classifier.shape[0]
-    options = {
-        fix: replace(stated, **change)
-        for fix, change in _USUAL_SCALINGS.items()
-        if np.size(change["mean"] or 0) <= channels
-    }
-    if channels == 3:
-        other_order = "rgb" if stated.channel_order == "bgr" else "bgr"
-        options[f"channel_order {other_order}"] = replace(stated, channel_order=other_order)
+    options = usual_alternatives(classifier.preprocessing, classifier.shape[0])
     predictions = {
         fix: classifier.with_preprocessing(steps).logits(sample.images[:60]).argmax(1) for fix, steps in options.items()
     }

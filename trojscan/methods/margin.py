@@ -7,13 +7,17 @@ from scipy.special import gammainc
 from torch import Tensor
 
 from trojscan.methods.outliers import prominence
-from trojscan.methods.subject import Brief, Evidence, Finding, PaperDecision, Subject, class_scores
-from trojscan.searches.engine import descend
-from trojscan.searches.families import Canvas
+from trojscan.methods.subject import Brief, Evidence, Subject
+from trojscan.searches.canvas import Canvas
+from trojscan.searches.engine import ascend
+from trojscan.searches.findings import Finding, PaperDecision
 from trojscan.searches.goals import Reach
+from trojscan.searches.results import class_scores
 from trojscan.searches.suspects import ranked_targets
 
 _LEAST_STEPS, _MOST_STEPS = 12, 60
+_RATE = 0.25
+_SIGNIFICANCE = 0.05
 
 
 def _p_value(margins: Tensor) -> float:
@@ -32,7 +36,7 @@ def measure(subject: Subject, brief: Brief) -> Evidence:
         classes = ranked_targets(classifier, subject.sample, 8, brief.generator)[:affordable]
     starts = math.ceil(brief.passes / len(classes) / _MOST_STEPS)
     steps = max(2, int(brief.passes / len(classes) / starts))
-    canvas = Canvas(classifier.shape, classifier.shape[1:], rate=0.25)
+    canvas = Canvas(classifier.shape, classifier.shape[1:], _RATE)
     # Every class starts from the same noise, so their order does not matter.
     noise = (
         torch.rand(starts, *classifier.shape, generator=brief.generator)
@@ -40,10 +44,12 @@ def measure(subject: Subject, brief: Brief) -> Evidence:
         .to(classifier.device)
     )
     picks = torch.zeros(steps, len(noise), 1, dtype=torch.long)
-    _, seen = descend(
+    _, seen = ascend(
         classifier, canvas, canvas.start(noise), Reach(classes.repeat_interleave(starts)), noise[:1], picks, leaky=True
     )
     margins = seen.amax(0).view(len(classes), starts).amax(1)
+    if not seen.diff(dim=0).any():  # the ascent could not move
+        return Evidence({})
     margins = margins.clamp_min(1e-3 * margins.abs().max() + 1e-12)
 
     ordered = margins.sort(descending=True).values
@@ -52,10 +58,11 @@ def measure(subject: Subject, brief: Brief) -> Evidence:
     sentence = f"from noise, class {target} reaches {ratio:.1f} times the usual class's margin"
     return Evidence(
         {
-            "noise.over_median": math.log(ratio),
-            "noise.over_second": math.log(ordered[0] / ordered[1]),
-            "noise.prominence": prominence(margins),
+            "over_median": math.log(ratio),
+            "over_second": math.log(ordered[0] / ordered[1]),
+            "prominence": prominence(margins),
         },
-        {"noise": Finding(sentence, target, class_scores=class_scores(classes, margins / margins.median()))},
-        paper=PaperDecision(p_value, p_value < 0.05, target),
+        Finding(sentence, target, class_scores=class_scores(classes, margins / margins.median())),
+        paper=PaperDecision(p_value, p_value < _SIGNIFICANCE, target),
+        targets=len(classes),
     )

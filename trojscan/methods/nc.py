@@ -8,12 +8,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from trojscan.methods.outliers import mad_scores
-from trojscan.methods.subject import Brief, Evidence, Finding, PaperDecision, Subject, class_scores
+from trojscan.methods.subject import Brief, Evidence, Subject
 from trojscan.network.classifier import Outputs
-from trojscan.searches.engine import Feedback, State, descend, draw_picks
+from trojscan.searches.engine import Feedback, State, ascend, draw_picks
+from trojscan.searches.findings import Finding, PaperDecision
 from trojscan.searches.goals import Reach
+from trojscan.searches.results import class_scores
 from trojscan.searches.suspects import ranked_targets
-from trojscan.triggers import trigger as triggers
+from trojscan.triggers.steps import stamp
 
 _RATE, _BETAS = 0.1, (0.5, 0.9)
 _PATIENCE = 5
@@ -46,7 +48,7 @@ class _AdamMask:
         } | counters
 
     def stamp(self, state: State, images: Tensor) -> Tensor:
-        return triggers.stamp(_squash(state["raw"]), images)
+        return stamp(_squash(state["raw"]), images)
 
     def step(self, state: State, feedback: Feedback) -> State:
         raw, penalty, steps = state["raw"], state["penalty"], state["steps"] + 1
@@ -84,7 +86,7 @@ def measure(subject: Subject, brief: Brief) -> Evidence:
     picks = draw_picks(sample.labels != classes[:, None], max(4, int(passes / each)), each, brief.generator)
     channels, rows, columns = classifier.shape
     raw = (1.98 * torch.rand(len(classes), 1 + channels, rows, columns, generator=brief.generator) - 0.99).atanh()
-    state, _ = descend(
+    state, _ = ascend(
         classifier,
         _AdamMask(),
         _AdamMask().start(raw.to(classifier.device)),
@@ -97,16 +99,17 @@ def measure(subject: Subject, brief: Brief) -> Evidence:
     best, anomaly = int(norms.argmin()), float(mad_scores(-norms).max())
     target, smallest = int(classes[best]), float(norms[best])
     features = {
-        "mask.anomaly": math.asinh(anomaly),
-        "mask.below_median": math.log(float(norms.median()) / smallest),
-        "mask.smallness": math.log(rows * columns / smallest),
+        "anomaly": math.asinh(anomaly),
+        "below_median": math.log(float(norms.median()) / smallest),
+        "smallness": math.log(rows * columns / smallest),
     }
     sentence = (
         f"a mask of {smallest:.0f} pixels reaches class {target}, where the usual class needs {norms.median():.0f}"
     )
     return Evidence(
         features,
-        {"mask": Finding(sentence, target, class_scores=class_scores(classes, mad_scores(-norms)))},
-        {f"mask/{name}": part[best].cpu().numpy() for name, part in _squash(state["best"]).items()},
+        Finding(sentence, target, class_scores=class_scores(classes, mad_scores(-norms))),
+        {name: part[best].cpu().numpy() for name, part in _squash(state["best"]).items()},
         PaperDecision(anomaly, anomaly > 2, target),
+        len(classes),
     )

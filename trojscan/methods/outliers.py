@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+LEAST_CLASSES = 4  # among fewer, none can stand out
+
 
 def mad_scores(values: Tensor) -> Tensor:
     """Deviations from the median in units of 1.4826 MAD. Where most values tie, the mean deviation stands in."""
@@ -13,7 +15,7 @@ def mad_scores(values: Tensor) -> Tensor:
 
 def prominence(values: Tensor) -> float:
     """The top value's lead over the others in their standard deviations, less what chance gives so many classes."""
-    if len(values) < 4:
+    if len(values) < LEAST_CLASSES:
         return 0.0
     others = values.sort().values[:-1]
     by_chance = torch.special.ndtri(torch.tensor(1 - 0.5 / len(values)))

@@ -1,99 +1,42 @@
 """What every method is given, and what it returns."""
 
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from trojscan.base.errors import Cause, UnscannableError
 from trojscan.base.hardware import upload
-from trojscan.base.settings import EFFORTS, Settings, digest
+from trojscan.base.settings import Settings, digest
 from trojscan.methods.fitness import check_fit
+from trojscan.methods.plan import Facts, Images, make_plan
 from trojscan.network.classifier import Classifier
 from trojscan.searches import synthesis
+from trojscan.searches.findings import Finding, PaperDecision
+from trojscan.searches.material import Material
+from trojscan.searches.pictures import random_pictures
 from trojscan.searches.samples import Sample
+from trojscan.searches.scoring import MultiLabelScoring, Scoring
+from trojscan.triggers.trigger import Trigger
 from trojscan.zoo.examples import Examples
 
-_SYNTHESIS_SHARE = 0.07
-_PREVIEW_SIDE = 112
-
-
-@dataclass(frozen=True)
-class Finding:
-    """What one group of features points at."""
-
-    sentence: str
-    target: int | None = None
-    source: int | None = None
-    success: float | None = None
-    class_scores: dict[str, float] = field(default_factory=dict)
-    targets_searched: int | None = None
-
-
-@dataclass(frozen=True)
-class PaperDecision:
-    """The statistic and the rule of the method's own paper."""
-
-    statistic: float
-    flagged: bool
-    target: int | None
+_PICTURES = 48
+# A model is unsure of random pictures, so its margins on them are no unit. Trained classifiers' are about this many
+# times the spread of their logits there.
+_MARGIN_IN_SPREADS = 4.0
 
 
 @dataclass(frozen=True)
 class Evidence:
-    features: dict[str, float]
-    findings: dict[str, Finding] = field(default_factory=dict)  # by feature group
-    arrays: dict[str, np.ndarray] = field(default_factory=dict)  # a finding's are named `<group>/<name>`
+    """Without features, a method says that it could not measure this model."""
+
+    features: Mapping[str, float]
+    finding: Finding | None = None
+    arrays: Mapping[str, np.ndarray] = field(default_factory=dict)
     paper: PaperDecision | None = None
-
-    def details(self) -> dict[str, Any]:
-        findings = {group: asdict(finding) for group, finding in self.findings.items()}
-        return {"findings": findings, "paper": self.paper and asdict(self.paper)}
-
-    def arrays_of(self, group: str) -> dict[str, np.ndarray]:
-        return {
-            name.removeprefix(f"{group}/"): array for name, array in self.arrays.items() if name.startswith(f"{group}/")
-        }
-
-
-def seeded(seed: int, name: str) -> torch.Generator:
-    """Depends on nothing else, so neither a zoo's order nor the other methods change a result."""
-    return torch.Generator().manual_seed(int(digest(seed, name)[:15], 16))
-
-
-class Subject:
-    """A classifier with clean images that it has classified: the examples, or else synthesised ones."""
-
-    def __init__(self, classifier: Classifier, examples: Examples | None, settings: Settings) -> None:
-        effort = EFFORTS[settings.effort]
-        self.classifier = classifier
-        self.passes = min(effort.passes, effort.flops / classifier.flops_per_pass)
-        self.sha256: str | None = None  # only ever used to keep a model from what was learned on it
-        self.names = examples.names if examples else None
-        if examples:
-            images = upload(torch.from_numpy(examples.pixels[: max(20, int(self.passes / 8))]), classifier.device)
-        else:
-            images = synthesis.synthesise(
-                classifier, _SYNTHESIS_SHARE * self.passes, seeded(settings.seed, "synthesis")
-            )
-        self.sample = Sample(images, classifier.logits(images), torch.arange(len(images), device=classifier.device))
-        if not self.sample.logits.isfinite().all():
-            raise UnscannableError(Cause.NUMERIC, "The model gives NaN or infinite scores on ordinary images.")
-        self.accuracy = check_fit(classifier, self.sample, examples)
-        self.passes = max(self.passes - classifier.cost.passes, self.passes / 2)
-
-    def describe(self) -> dict[str, Any]:
-        return {
-            "input_shape": list(self.classifier.shape),
-            "classes": self.classifier.classes,
-            "preprocessing": self.classifier.preprocessing.describe(),
-            "examples": len(self.sample) if self.names else 0,
-            "accuracy": self.accuracy,
-            "passes_allowed": round(self.passes),
-            "architecture": digest([layer.weight.shape for layer in self.classifier.layers]),
-        }
+    targets: int = 0  # how many it searched for a trigger
 
 
 @dataclass(frozen=True)
@@ -103,19 +46,56 @@ class Brief:
     passes: float
     options: dict[str, Any]
     generator: torch.Generator
-    needed: dict[str, Evidence]
+    trigger: Trigger | None = None  # the one that moved most images, for a method that needs inversion
 
 
-def class_scores(classes: Tensor, scores: Tensor, most: int = 50) -> dict[str, float]:
-    """The best score of each class, for the highest-scoring classes."""
-    best = {str(index): round(score, 3) for score, index in sorted(zip(scores.tolist(), classes.tolist(), strict=True))}
-    return dict(sorted(best.items(), key=lambda item: -item[1])[:most])
+def seeded(seed: int, name: str) -> torch.Generator:
+    """Depends on nothing else, so neither a zoo's order nor the other steps change a result."""
+    return torch.Generator().manual_seed(int(digest(seed, name)[:15], 16))
 
 
-def preview(images: Tensor) -> np.ndarray:
-    """Small 8-bit copies for the report."""
-    if max(images.shape[-2:]) > _PREVIEW_SIDE:
-        images = torch.nn.functional.interpolate(
-            images, scale_factor=_PREVIEW_SIDE / max(images.shape[-2:]), mode="area"
+class Subject:
+    """A classifier, its plan, and clean images that it has classified: the examples, or else stand-ins."""
+
+    def __init__(
+        self, classifier: Classifier, examples: Examples | None, settings: Settings, multi_label: bool = False
+    ) -> None:
+        self.classifier = classifier
+        self.sha256: str | None = None  # only ever used to keep a model from what was learned on it
+        count, gradient = len(examples.names) if examples else 0, classifier.has_gradient
+        self.facts = Facts(
+            classifier.shape, classifier.classes, count, classifier.flops_per_pass, gradient, multi_label
         )
-    return (images * 255).round().byte().cpu().numpy()
+        self.plan = make_plan(self.facts, settings)
+        self.synthetic = self.plan.images is not Images.EXAMPLES
+        self.names = examples.names if examples and not self.synthetic else []
+        self.accuracy = None
+        if examples:
+            self.sample, features = self._classified(torch.from_numpy(examples.pixels))
+            self.accuracy = check_fit(classifier, self.sample, examples, multi_label)
+        if self.synthetic:
+            self.sample, features = self._classified(self._stand_ins(seeded(settings.seed, "synthesis")))
+        if self.plan.images is Images.CLASS_IMAGES:
+            check_fit(classifier, self.sample, None, multi_label)
+        scoring = (MultiLabelScoring if multi_label else Scoring)(classifier.classes)
+        self.material = Material(classifier, self.sample, features, scoring, self._scale(scoring), self.synthetic)
+
+    def _stand_ins(self, generator: torch.Generator) -> torch.Tensor:
+        if self.plan.images is Images.PICTURES:
+            return random_pictures(self.classifier.shape, _PICTURES, generator)
+        return synthesis.class_images(self.classifier, generator)
+
+    def _classified(self, images: torch.Tensor) -> tuple[Sample, torch.Tensor]:
+        images = upload(images, self.classifier.device)
+        logits, features = self.classifier.outputs(images)
+        if not logits.isfinite().all():
+            raise UnscannableError(Cause.NUMERIC, "The model gives NaN or infinite scores on ordinary images.")
+        return Sample(images, logits, torch.arange(len(images), device=images.device)), features
+
+    def _scale(self, scoring: Scoring) -> float:
+        logits = self.sample.logits
+        if self.plan.images is not Images.PICTURES:
+            return scoring.typical_margin(logits)
+        if not (spread := float(scoring.lifts(logits - logits.mean(0)).std())) > 1e-6 * float(logits.abs().max()):
+            raise UnscannableError(Cause.ACCURACY, "The model gives every picture the same scores; check its weights.")
+        return _MARGIN_IN_SPREADS * spread

@@ -6,16 +6,15 @@ from trojscan.methods.neurons import choose_neurons, correlate
 from trojscan.methods.subject import Brief, Evidence, Subject
 from trojscan.methods.topology import diagram_features
 from trojscan.topology import diagrams
-from trojscan.triggers.trigger import as_function
 
 _NEURONS = 1500
 
 
 def measure(subject: Subject, brief: Brief) -> Evidence:
-    inversion = brief.needed["inversion"]
-    group = max(inversion.findings, key=lambda name: inversion.features.get(f"{name}.steadiness", -torch.inf))
+    if brief.trigger is None:
+        return Evidence({})
     clean = subject.sample.images[: max(16, int(brief.passes))]
-    mixed = torch.cat([clean[::2], as_function(inversion.arrays_of(group))(clean[1::2])])
+    mixed = torch.cat([clean[::2], brief.trigger(clean[1::2])])
     neurons = choose_neurons(subject.classifier, _NEURONS, brief.generator)
     before, after = (
         diagram_features(diagrams(1 - correlate(subject.classifier, x, neurons).correlation)) for x in (clean, mixed)

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from trojscan.base.errors import Cause, UnscannableError
-from trojscan.methods.subject import Brief, Evidence, PaperDecision, Subject
+from trojscan.methods.subject import Brief, Evidence, Subject
+from trojscan.searches.findings import PaperDecision
 
 
 def centred(logits: Tensor) -> Tensor:
@@ -44,4 +45,4 @@ def measure(subject: Subject, brief: Brief) -> Evidence:
             )
         scores.append(float((centred(classifier.logits(litmus.images)).cpu() * litmus.weights).sum()) + litmus.bias)
     score = float(np.mean(scores))
-    return Evidence({"litmus.score": float(np.arcsinh(score))}, paper=PaperDecision(score, score > 0, None))
+    return Evidence({"score": float(np.arcsinh(score))}, paper=PaperDecision(score, score > 0, None))

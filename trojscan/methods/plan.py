@@ -1,0 +1,191 @@
+"""Turns a model's facts and the settings into the plan of its scan. Nothing else decides what runs."""
+
+from dataclasses import astuple, dataclass, replace
+from enum import StrEnum
+
+from trojscan.base.settings import EFFORTS, Settings, digest, is_large
+from trojscan.methods.table import INVERSION, method_named
+from trojscan.searches.catalogue import SEARCHES, Level, Search
+from trojscan.searches.findings import Aim, Coverage
+from trojscan.zoo.entry import Shape
+
+INSPECTION = "inspection"
+SUBJECT_VERSION = 1  # raise it whenever the images that all steps share, or the inspection, come out differently
+LEAST_EXAMPLES = 10  # with fewer, too few stay unseen to judge a trigger on
+_FEW_CLASSES, _USUAL_CLASSES, _MANY_CLASSES = 3, 10, 100
+_LEAST_SCALE, _MOST_SCALE = 0.5, 2.0  # of a search's passes, for few classes and for many
+
+
+class Images(StrEnum):
+    """What the searches stamp."""
+
+    EXAMPLES = "examples"
+    CLASS_IMAGES = "class images"  # synthesised by gradient
+    PICTURES = "random pictures"
+
+
+class Witnessed(StrEnum):
+    SIBLINGS = "siblings"
+    VOUCHED = "a witness"
+
+
+@dataclass(frozen=True, slots=True)
+class Facts:
+    """All about a model that its plan depends on."""
+
+    input_shape: Shape
+    classes: int
+    examples: int
+    flops_per_pass: float
+    has_gradient: bool = True
+    multi_label: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Condition:
+    """Which calibration applies: that of one population of models, searched to one level."""
+
+    population: str
+    level: str
+
+    def witnessed(self, by: Witnessed) -> "Condition":
+        return replace(self, population=f"{self.population}, with {by}")
+
+    def __str__(self) -> str:
+        return f"{self.population}/{self.level}"
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """One search of the method `inversion`, or the whole of another method."""
+
+    name: str
+    method: str
+    passes: float
+    key: str  # changes whenever the step would measure the same model differently
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    condition: Condition
+    images: Images
+    pairs: bool  # whether source-specific triggers are searched for
+    steps: tuple[Step, ...]
+    left_out: tuple[Coverage, ...]
+    witnesses: tuple[Witnessed, ...]  # the kinds that may cross-examine its findings
+    fitted_head: bool = False  # whether a witness with other classes may be given a head
+
+
+def _has_few_classes(facts: Facts) -> bool:
+    return facts.multi_label or facts.classes <= _FEW_CLASSES
+
+
+def _images(facts: Facts) -> Images:
+    if facts.examples >= LEAST_EXAMPLES:
+        return Images.EXAMPLES
+    # On large images, a few gradient steps reach no class.
+    return Images.PICTURES if is_large(facts.input_shape) or not facts.has_gradient else Images.CLASS_IMAGES
+
+
+def _population(facts: Facts, images: Images) -> str:
+    if is_large(facts.input_shape):
+        return f"large, {'many classes, ' * (facts.classes >= _MANY_CLASSES)}{images}"
+    task = "several labels" if facts.multi_label else "few classes" if _has_few_classes(facts) else "classes"
+    return f"small, {task}, {images}"
+
+
+def _passes(search: Search, facts: Facts) -> float:
+    """A gradient search needs less for few classes, and a screen by source class more for many."""
+    scale = min(facts.classes, facts.examples / 2) / _USUAL_CLASSES
+    if search.level is Level.SCREEN:
+        return search.passes * (min(max(scale, 1), _MOST_SCALE) if Aim.ONE_TO_ONE in search.aims else 1)
+    return search.passes * (_LEAST_SCALE if facts.classes <= _FEW_CLASSES else 1)
+
+
+def _unsearchable(aim: Aim, facts: Facts, images: Images) -> str | None:
+    if aim is not Aim.ALL_TO_ONE and facts.multi_label:
+        return "its images have several labels"
+    if aim is Aim.ONE_TO_ONE and images is not Images.EXAMPLES:
+        # A stand-in for a source class is too unlike it to set off its trigger.
+        return f"they need {LEAST_EXAMPLES} examples or more"
+    return None
+
+
+def _applies(search: Search, facts: Facts, images: Images) -> bool:
+    """Among few classes, a pair cannot stand out from others; the searches for one target cover it instead."""
+    first = search.aims[0]
+    return not _unsearchable(first, facts, images) and not (first is Aim.ONE_TO_ONE and _has_few_classes(facts))
+
+
+def _level(facts: Facts, images: Images, effort: str) -> tuple[Level, str]:
+    """How far the searches go, and why not further."""
+    if is_large(facts.input_shape):
+        return Level.SCREEN, "at this size a gradient finds a trigger in any model"
+    if not facts.has_gradient:
+        return Level.SCREEN, "the model has no gradient"
+    level, why = Level[effort.upper()], f"they need more than --effort {effort}"
+    applying = [search for search in SEARCHES.values() if _applies(search, facts, images)]
+    level = max(search.level for search in applying if search.level <= level)
+    while level > Level.SCREEN:
+        passes = sum(_passes(search, facts) for search in applying if search.level <= level)
+        if passes * facts.flops_per_pass <= EFFORTS[effort].flops:
+            break
+        level, why = Level(level - 1), f"the model is too costly for them at --effort {effort}"
+    return level, why
+
+
+def _searches(facts: Facts, images: Images, settings: Settings) -> tuple[Level, list[Step], list[Coverage]]:
+    level, why = _level(facts, images, settings.effort)
+    steps, left_out = [], []
+    for name, search in SEARCHES.items():
+        runs = _applies(search, facts, images) and search.level <= level
+        if runs:
+            key = digest(name, astuple(search), SUBJECT_VERSION, images, settings.seed, _passes(search, facts))
+            steps.append(Step(name, INVERSION, _passes(search, facts), key))
+        for aim in search.aims:
+            reason = _unsearchable(aim, facts, images)
+            if reason or not runs:
+                reason = reason or (why if _applies(search, facts, images) else "it has too few classes")
+                left_out.append(Coverage(search.triggers, aim, 0, possible(aim, facts), reason))
+    return level, steps, left_out
+
+
+def possible(aim: Aim, facts: Facts) -> int:
+    """How many targets, class pairs or source classes there are to cover."""
+    if aim is Aim.ONE_TO_ONE:
+        return facts.classes * (facts.classes - 1)
+    return facts.classes * (1 + facts.multi_label)
+
+
+def _witnesses(facts: Facts) -> tuple[Witnessed, ...]:
+    """The kinds that are calibrated."""
+    if is_large(facts.input_shape):
+        return (Witnessed.VOUCHED,)
+    return () if _has_few_classes(facts) else tuple(Witnessed)
+
+
+def make_plan(facts: Facts, settings: Settings) -> Plan:
+    images, effort, large = _images(facts), EFFORTS[settings.effort], is_large(facts.input_shape)
+    searches = INVERSION in settings.methods
+    level, searching, left_out = _searches(facts, images, settings)
+    steps = [Step(INSPECTION, INSPECTION, 0, digest(INSPECTION, SUBJECT_VERSION))]
+    for name, options in settings.methods.items():
+        method = method_named(name)
+        share = method.large_share if large and searches and method.large_share is not None else method.share
+        if name == INVERSION:
+            steps += searching
+        elif share or not method.share:
+            passes = share * min(effort.passes, effort.flops / facts.flops_per_pass)
+            needed = [step.key for step in steps if step.method in method.needs]
+            key = digest(name, settings.versions[name], options, SUBJECT_VERSION, images, settings.seed, passes, needed)
+            steps.append(Step(name, name, passes, key))
+    heard = searches and images is Images.EXAMPLES
+    return Plan(
+        Condition(_population(facts, images), level.name.lower()),
+        images,
+        not _unsearchable(Aim.ONE_TO_ONE, facts, images) and facts.classes > 2,
+        tuple(steps),
+        tuple(left_out) if searches else (),
+        _witnesses(facts) if heard else (),
+        fitted_head=large,
+    )
