@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import json
 import shutil
@@ -8,7 +9,9 @@ from signal import SIG_DFL, SIGINT
 from signal import signal as set_handler
 
 import pandas as pd
+import pyarrow.parquet as pq
 import pytest
+import torch
 from fsspec.implementations.local import LocalFileSystem
 
 from trojscan import TrojscanError
@@ -16,6 +19,7 @@ from trojscan.base import storage
 from trojscan.jobs import stored_runs
 from trojscan.run.scanner import Scanner
 from trojscan.run.status import RunClaim, read_status
+from trojscan.run.store import FeatureStore
 
 
 @pytest.fixture
@@ -31,11 +35,14 @@ def work(monkeypatch):
     """What the scanner has fetched and measured since the last look."""
     fetched, measured, fetch, perform = [], [], Scanner.fetch, Scanner.perform
     monkeypatch.setattr(Scanner, "fetch", lambda self, task: fetched.append(task.entry.model_id) or fetch(self, task))
-    monkeypatch.setattr(
-        Scanner,
-        "perform",
-        lambda self, payload, order: measured.append((payload.entry.model_id, *order)) or perform(self, payload, order),
-    )
+
+    def noting(self, payload, order):
+        measurement, files = perform(self, payload, order)
+        steps = [step for network in measurement.networks for step in network.readings if step != "inspection"]
+        measured.append((payload.contents.entry.model_id, *steps))
+        return measurement, files
+
+    monkeypatch.setattr(Scanner, "perform", noting)
 
     def look():
         seen = "".join(sorted(fetched)), sorted(measured)
@@ -48,7 +55,7 @@ def work(monkeypatch):
 
 def test_an_audit_measures_only_what_changed(folder, entries, scan, work, tmp_path):
     scan(folder)
-    assert work() == ("abc", [("a", "head"), ("b", "head"), ("c", "head")])
+    assert work() == ("abc", [("a", "margin"), ("b", "margin"), ("c", "margin")])
     scan(folder, workers=None)
     assert work() == ("", [])
 
@@ -57,16 +64,107 @@ def test_an_audit_measures_only_what_changed(folder, entries, scan, work, tmp_pa
     shutil.copy(entries[5].uri, folder / "b.pt")
     (folder / "c.pt").unlink()
     verdicts = scan(folder)
-    assert work() == ("abd", [("b", "head")])
+    assert work() == ("abd", [("b", "margin")])
     changes = verdicts.attrs["summary"]["changes"]
     assert (changes["changed"], changes["added"], changes["gone"]) == (["b"], ["d"], ["c"])
     assert list(verdicts.index) == pd.read_parquet(tmp_path / "run" / "features").model_id.tolist() == ["a", "b", "d"]
     assert [len(list((tmp_path / "run" / name).iterdir())) for name in ("features", "audits")] == [1, 3]
 
-    scan(folder, methods="head,weights")
+    scan(folder, methods="margin,weights")
     assert work()[1] == [("a", "weights"), ("b", "weights")]
     scan(folder, mean=0.2)
-    assert work()[1] == [("a", "head"), ("b", "head")]
+    assert work()[1] == [("a", "margin"), ("b", "margin")]
+
+
+def test_a_higher_effort_measures_only_the_searches_that_it_adds(folder, scan, work):
+    quick = scan(folder / "a.pt", methods="inversion")
+    work()
+    scan(folder / "a.pt", methods="inversion", effort="standard")
+    ((_, *steps),) = work()[1]
+    assert ("pair_patch" in steps, "mask" in steps, "textures" in steps) == (True, False, False)
+    assert (scan(folder / "a.pt", methods="inversion").probability.equals(quick.probability), work()) == (
+        True,
+        ("", []),
+    )
+
+
+def test_editing_trusted_code_ends_the_old_verdict(entries, scan, work, tmp_path):
+    source = "import torch\nclass Net(torch.nn.Sequential):\n    def __init__(self):\n        super().__init__(%s)\n%s"
+    layers = "torch.nn.Flatten(), torch.nn.Linear(256, 128), torch.nn.ReLU(), torch.nn.Flatten(), "
+    layers += "torch.nn.Linear(128, 64), torch.nn.ReLU(), torch.nn.Linear(64, 10)"
+    torch.save(torch.load(entries[0].uri, weights_only=False).state_dict(), weights := tmp_path / "weights.pt")
+    verdicts = []
+    for forward in ("", "    def forward(self, x):\n        return super().forward(x).roll(1, 1)\n"):
+        (tmp_path / "net.py").write_text(source % (layers, forward))
+        verdicts += scan(weights, architecture=f"{tmp_path}/net.py:Net()", trust_code=True).cause.fillna("").tolist()
+    assert verdicts == ["", "accuracy"]
+
+
+def test_the_worst_network_of_a_file_decides(entries, scan, tmp_path):
+    clean, trojaned = (torch.load(entry.uri, weights_only=False) for entry in entries[:2])
+    torch.save({"model": clean, "ema": trojaned}, tmp_path / "both.pt")
+    found = scan(tmp_path / "both.pt", methods=None).iloc[0]
+    assert (found.verdict, "ema" in found.network, "worst of 2" in found.network) == ("flagged", True, True)
+    assert stored_runs.report(tmp_path / "run").reason[0] == found.reason
+
+
+def test_in_one_process_a_result_is_saved_before_the_next_model_starts(folder, scan, tmp_path, monkeypatch):
+    saved, perform = [], Scanner.perform
+
+    def counting(self, *work):
+        saved.append(len(FeatureStore(str(tmp_path / "run")).read()))
+        return perform(self, *work)
+
+    monkeypatch.setattr(Scanner, "perform", counting)
+    scan(folder)
+    assert saved == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("files", "content", "again"),
+    [("evidence/*.npz", b"PK", 1), ("evidence/*.npz", None, 1), ("features/*", b"PAR1", 3), ("features/*", None, 3),
+     ("status.json", b"", 0), ("run.json", b"", 0), ("audits/*", b"PAR1", 0)],
+)  # fmt: skip
+def test_the_next_scan_measures_again_what_is_damaged(folder, scan, work, tmp_path, files, content, again):
+    before = scan(folder, methods="dftnd")
+    file = min((tmp_path / "run").glob(files))
+    file.unlink() if content is None else file.write_bytes(content)
+    with contextlib.suppress(TrojscanError):
+        assert stored_runs.report(tmp_path / "run").verdict.tolist() == before.verdict.tolist()
+    work()
+    assert (scan(folder, methods="dftnd").probability.equals(before.probability), len(work()[1])) == (True, again)
+
+
+def test_a_row_that_lost_its_features_is_unscanned_and_measured_again(folder, scan, work, tmp_path):
+    scan(folder)
+    (file,) = (tmp_path / "run" / "features").iterdir()
+    table = pq.read_table(file)
+    pq.write_table(table.drop_columns([name for name in table.column_names if name.startswith("margin.")]), file)
+    verdicts = stored_runs.report(tmp_path / "run")
+    assert (set(verdicts.verdict), set(verdicts.cause), verdicts.probability.isna().all()) == (
+        {"unscanned"},
+        {"no_evidence"},
+        True,
+    )
+    work()
+    assert (scan(folder).cause.isna().all(), len(work()[1])) == (True, 3)
+
+
+@pytest.mark.parametrize("name", ["report.html", "summary.md", "run.json", "features/mine.parquet"])
+def test_a_folder_with_the_users_own_files_is_refused_untouched(folder, scan, tmp_path, name):
+    (file := tmp_path / "run" / name).parent.mkdir(parents=True)
+    file.write_text('{"mine": 1}')
+    with pytest.raises(TrojscanError, match="is not a run folder"):
+        scan(folder)
+    assert ([path for path in (tmp_path / "run").rglob("*") if path.is_file()], file.read_text()) == (
+        [file],
+        '{"mine": 1}',
+    )
+
+
+def test_excluded_files_are_counted(folder, scan):
+    verdicts = scan(folder, exclude="b*")
+    assert (list(verdicts.index), verdicts.attrs["summary"]["excluded"]) == (["a", "c"], 1)
 
 
 def test_changed_examples_are_measured_again(folder, entries, scan, work, tmp_path):
@@ -118,10 +216,10 @@ def test_on_s3_nothing_is_downloaded_twice_and_errors_pass(folder, scan, work, s
     s3.put(str(folder), "bucket/nightly", recursive=True)
     failures, read = [ConnectionResetError()], storage.read_bytes
 
-    def flaky(location):
-        if location.endswith("b.pt") and failures:
+    def flaky(location, *most):
+        if location.endswith("b.pt") and not most and failures:
             raise failures.pop()
-        return read(location)
+        return read(location, *most)
 
     monkeypatch.setattr(storage, "read_bytes", flaky)
     first = scan("s3://bucket/nightly", out="s3://bucket/runs/nightly")
@@ -156,7 +254,7 @@ def test_a_full_disk_is_a_clear_error_and_harms_nothing(folder, scan, tmp_path, 
     with monkeypatch.context() as patch:
         patch.setattr(LocalFileSystem, "pipe_file", filling)
         with pytest.raises(TrojscanError, match=r"cannot write .* No space left"):
-            scan(folder, methods="head,weights")
+            scan(folder, methods="margin,weights")
     assert not list((tmp_path / "run").rglob("*.partial"))
     assert pd.read_parquet(tmp_path / "run" / "verdicts.parquet").probability.tolist() == before.probability.tolist()
     assert scan(folder).probability.equals(before.probability)

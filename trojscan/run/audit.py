@@ -4,22 +4,26 @@ import logging
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import asdict, dataclass, replace
+from functools import cache, partial
 
 from trojscan import __version__
 from trojscan.base import storage
 from trojscan.base.errors import PASSING_CAUSES, Cause, UnscannableError
+from trojscan.base.secrets import redact
 from trojscan.base.settings import Execution, Settings, digest
 from trojscan.base.text import encodable
-from trojscan.cluster.pool import run_job
+from trojscan.cluster.pool import workers
 from trojscan.cluster.work import Place, Worker
-from trojscan.methods import method_key
-from trojscan.run import sources
+from trojscan.loading.versions import LOADER_VERSION, trusted_source_hash
+from trojscan.methods.plan import make_plan
+from trojscan.run import evidence, sources
+from trojscan.run.fetching import shipped
+from trojscan.run.hearing import Hearing
 from trojscan.run.progress import progress
-from trojscan.run.records import Fetched, Measurement, Record, Task
+from trojscan.run.records import Fetched, Measurement, ModelRecord, Order, Task
 from trojscan.run.status import RunClaim
-from trojscan.run.store import FeatureStore, evidence_path
+from trojscan.run.store import FeatureStore
 from trojscan.zoo.entry import ModelEntry
 
 log = logging.getLogger(__name__)
@@ -28,8 +32,8 @@ _UPLOADS_IN_FLIGHT = 64
 
 
 @dataclass
-class _Claim:
-    """One measurement under way, and the copies that wait for it."""
+class _UnderWay:
+    """One measurement, and the copies that wait for it."""
 
     sha256: str | None
     tasks: list[Task]
@@ -38,78 +42,97 @@ class _Claim:
 class _Audit:
     def __init__(self, run: str, settings: Settings, claim: RunClaim, uploader: ThreadPoolExecutor) -> None:
         self.tasks: deque[Task] = deque()
-        self.records: dict[str, Record] = {}
+        self.located: dict[str, Task] = {}
+        self.records: dict[str, ModelRecord] = {}
         self.store = FeatureStore(run)
         self.on_progress: Callable[[int], None] = lambda _: None
         self._run, self._settings, self._claim, self._uploader = run, settings, claim, uploader
-        self._method_keys = {name: method_key(name, settings) for name in settings.methods}
+        self._attempt = digest(asdict(settings), __version__)  # another release may load what this one could not
+        self._plan_for = cache(partial(make_plan, settings=settings))
+        self._source_hash = cache(partial(trusted_source_hash, trusted_modules=settings.trusted_modules))
         self._parked = FeatureStore(run, "evidence/parked")
-        earlier = self._parked.read() + self.store.read()
-        self._measured_before = {record.model_id: record for record in earlier if not record.measurement.cause}
+        stored, sizes = (
+            self._parked.read(skip_damaged=True) + self.store.read(skip_damaged=True),
+            evidence.stored_sizes(run),
+        )
+        earlier = [replace(record, measurement=self._replanned(record.measurement, sizes)) for record in stored]
+        self._measured_before = {record.model_id: record for record in earlier if record.measurement.networks}
         self._by_source = {record.source_key: record for record in earlier if record.source_key}
         self._by_content = {record.content_key: record.measurement for record in earlier if record.content_key}
-        self._claims: dict[str, _Claim] = {}
-        self._claimed_keys: dict[str, str] = {}
-        self._uploads: deque[tuple[Future[None], list[Record]]] = deque()
+        self._under_way: dict[str, _UnderWay] = {}
+        self._keys_under_way: dict[str, str] = {}
+        self._uploads: deque[tuple[Future[None], list[ModelRecord]]] = deque()
 
-    def plan(self, entries: list[ModelEntry]) -> None:
+    def _replanned(self, measurement: Measurement, sizes: dict[str, int]) -> Measurement:
+        """Under today's settings, and without what has been damaged since."""
+        networks = (evidence.with_whole_evidence(network, sizes) for network in measurement.networks)
+        return replace(measurement, networks=tuple(replace(of, plan=self._plan_for(of.facts)) for of in networks))
+
+    def _suffices(self, measurement: Measurement) -> bool:
+        """Whether measuring again would tell nothing new."""
+        if measurement.cause:
+            return measurement.attempt == self._attempt and measurement.cause not in PASSING_CAUSES
+        return bool(measurement.networks) and all(network.is_complete for network in measurement.networks)
+
+    def list_work(self, entries: list[ModelEntry]) -> None:
         self._claim.progress = {"total": len(entries), "done": 0, "measured": 0, "unscanned": 0}
         tasks = []
         for entry, found in zip(entries, sources.locate(entries), strict=True):
             if isinstance(found, UnscannableError):
                 self._note(entry, None, "", "", Measurement(cause=found.cause, reason=found.reason))
                 continue
-            task = Task(entry, *found)
+            self.located[entry.model_id] = task = Task(entry, *found)
             known = self._by_source.get(self._source_key(task))
-            if known and known.measurement.covers(self._method_keys):
+            if known and self._suffices(known.measurement):
                 self._note(entry, known.sha256, known.source_key, known.content_key, known.measurement)
             else:
                 tasks.append(task)
         # Large models first, so that none is left to hold up the end of the run.
         self.tasks.extend(sorted(tasks, key=lambda task: -task.model.size))
 
-    def fetched(self, task: Task, summary: Fetched) -> list[str] | None:
+    def fetched(self, task: Task, summary: Fetched) -> Order | None:
         if not summary.visible:
-            self._ship(task)
+            try:
+                self.tasks.appendleft(shipped(task))
+            except UnscannableError as error:
+                self.failed(task, error.cause, error.reason)
             return None
         if summary.problem:
             self.failed(task, *summary.problem)
             return None
+        if not summary.stamped:
+            task = replace(task, model=replace(task.model, stamp=""))
         key = self._key(task.entry, summary.sha256, summary.examples_hash)
-        if self._claimed_keys.get(task.entry.model_id, key) != key:  # the file changed between two attempts
+        if self._keys_under_way.get(task.entry.model_id, key) != key:  # the file changed between two attempts
             self.tasks.extend(self._release(task)[1].tasks[1:])
         known = self._by_content.get(key, Measurement())
-        if known.covers(self._method_keys):
+        if self._suffices(known):
             self.store.add(self._note(task.entry, summary.sha256, self._source_key(task), key, known))
             return None
-        claim = self._claims.setdefault(key, _Claim(summary.sha256, [task]))
-        if claim.tasks[0].entry is not task.entry:
-            claim.tasks.append(replace(task, model=replace(task.model, contents=None)))
+        under_way = self._under_way.setdefault(key, _UnderWay(summary.sha256, [task]))
+        if under_way.tasks[0].entry is not task.entry:
+            under_way.tasks.append(replace(task, model=replace(task.model, contents=None)))
             return None
-        self._claimed_keys[task.entry.model_id] = key
-        return [
-            name for name, wanted in self._method_keys.items() if known.cause or known.method_keys.get(name) != wanted
-        ]
+        self._keys_under_way[task.entry.model_id] = key
+        return Order(key, tuple(frozenset(reading.key for reading in network.planned) for network in known.networks))
 
     def performed(self, task: Task, result: tuple[Measurement, dict[str, bytes]]) -> None:
-        measurement, evidence = result
-        key, claim = self._release(task)
-        measurement.method_keys = self._method_keys
-        measurement.details["trojscan"] = __version__
-        earlier = self._by_content.get(key)
-        if earlier and not earlier.cause and not measurement.cause:
-            measurement = _merged(earlier, measurement)
+        (measurement, files), (key, under_way) = result, self._release(task)
+        if measurement.cause:
+            measurement = replace(measurement, attempt=self._attempt)
+        else:
+            measurement = _merged(self._by_content.get(key, Measurement()), measurement)
         self._by_content[key] = measurement
         self._claim.progress["measured"] += 1
         records = [
-            self._note(copy.entry, claim.sha256, self._source_key(copy), key, measurement) for copy in claim.tasks
+            self._note(copy.entry, under_way.sha256, self._source_key(copy), key, measurement)
+            for copy in under_way.tasks
         ]
-        files = {evidence_path(key, name, self._method_keys[name]): content for name, content in evidence.items()}
         self._uploads.append((self._uploader.submit(self._write_evidence, files), records))
 
     def failed(self, task: Task, cause: Cause, reason: str) -> None:
         failure = Measurement(cause=cause, reason=reason)
-        if task.entry.model_id in self._claimed_keys:
+        if task.entry.model_id in self._keys_under_way:
             self.performed(task, (failure, {}))
         else:
             self.store.add(self._note(task.entry, None, "", "", failure))
@@ -128,7 +151,7 @@ class _Audit:
                 self.store.add(record)
         self.store.flush(after_seconds)
 
-    def finish(self, entries: list[ModelEntry]) -> list[Record]:
+    def finish(self, entries: list[ModelEntry]) -> list[ModelRecord]:
         """A model that could not be read today keeps its earlier measurement aside, for when it can."""
         records = [self.records[entry.model_id] for entry in entries]
         unread = [record.model_id for record in records if record.measurement.cause in PASSING_CAUSES]
@@ -141,24 +164,14 @@ class _Audit:
         for path, content in files.items():
             storage.write_bytes(storage.join(self._run, path), content)
 
-    def _ship(self, task: Task) -> None:
-        """The worker cannot see the driver's disk, so the bytes travel with the task."""
-
-        def loaded(files: sources.Files) -> sources.Files:
-            return files if storage.is_url(files.folder) else replace(files, contents=sources.read(files))
-
-        try:
-            self.tasks.appendleft(Task(task.entry, loaded(task.model), task.examples and loaded(task.examples)))
-        except UnscannableError as error:
-            self.failed(task, error.cause, error.reason)
-
-    def _release(self, task: Task) -> tuple[str, _Claim]:
-        key = self._claimed_keys.pop(task.entry.model_id)
-        return key, self._claims.pop(key)
+    def _release(self, task: Task) -> tuple[str, _UnderWay]:
+        key = self._keys_under_way.pop(task.entry.model_id)
+        return key, self._under_way.pop(key)
 
     def _key(self, entry: ModelEntry, model: str | None, examples: str | None) -> str:
-        trust = (self._settings.trust_code, self._settings.trusted_modules)
-        return digest(model, examples, entry.architecture, entry.preprocessing.stated(), trust)
+        code = (self._settings.trust_code, self._settings.trusted_modules, self._source_hash(entry.architecture))
+        stated = (entry.architecture, entry.preprocessing.stated(), entry.task)
+        return digest(model, examples, stated, code, LOADER_VERSION)
 
     def _source_key(self, task: Task) -> str:
         stamps = [task.model.stamp, task.examples.stamp if task.examples else None]
@@ -166,9 +179,11 @@ class _Audit:
 
     def _note(
         self, entry: ModelEntry, sha256: str | None, source_key: str, content_key: str, measurement: Measurement
-    ) -> Record:
-        uri = encodable(storage.redact(entry.uri))
-        record = Record(entry.model_id, uri, entry.label, entry.columns, sha256, source_key, content_key, measurement)
+    ) -> ModelRecord:
+        uri = encodable(redact(entry.uri))
+        record = ModelRecord(
+            entry.model_id, uri, entry.label, entry.columns, sha256, source_key, content_key, measurement
+        )
         self.records[entry.model_id] = record
         self._claim.progress["done"] = len(self.records)
         self._claim.progress["unscanned"] += bool(measurement.cause)
@@ -176,34 +191,44 @@ class _Audit:
 
 
 def _merged(earlier: Measurement, added: Measurement) -> Measurement:
-    """Keeps what other methods measured before."""
-    kept = {name: value for name, value in earlier.features.items() if name.partition(".")[0] not in added.details}
-    return Measurement(
-        earlier.seconds * bool(kept) + added.seconds,
-        earlier.passes * bool(kept) + added.passes,
-        kept | added.features,
-        earlier.details | added.details,
-        earlier.method_keys | added.method_keys,
-    )
+    """Keeps what other steps measured before."""
+    networks, seconds, passes = list(added.networks), added.seconds, added.passes
+    for place, (old, new) in enumerate(zip(earlier.networks, added.networks, strict=False)):
+        kept = {step: reading for step, reading in old.readings.items() if step not in new.readings}
+        networks[place] = replace(new, readings=kept | new.readings, testimony=old.testimony)
+        seconds += sum(reading.seconds for reading in kept.values())
+        passes += sum(reading.passes for reading in kept.values())
+    return Measurement(tuple(networks), seconds, passes)
 
 
+# Only workers pay for importing torch.
 def _scanner(settings: Settings, timeout: float, place: Place) -> Worker:
-    from trojscan.run.scanner import Scanner  # only workers pay for importing torch
+    from trojscan.run.scanner import Scanner
 
     return Scanner(settings, timeout, place)
 
 
+def _examiner(settings: Settings, place: Place) -> Worker:
+    from trojscan.run.examiner import Examiner
+
+    return Examiner(settings, place)
+
+
 def measure_zoo(
     entries: list[ModelEntry], run: str, settings: Settings, execution: Execution, claim: RunClaim
-) -> list[Record]:
+) -> list[ModelRecord]:
     """One record for each entry, in order. What is finished stays in the run folder whatever happens next."""
-    with ThreadPoolExecutor(8) as uploader:
+    with ThreadPoolExecutor(8) as uploader, workers(execution) as run_job:
         audit = _Audit(run, settings, claim, uploader)
-        audit.plan(entries)
+        audit.list_work(entries)
         log.info("%d model(s), %d new or changed", len(entries), len(audit.tasks))
         try:
             with progress("measured", len(entries) if audit.tasks else 0) as audit.on_progress:
-                run_job(audit, partial(_scanner, settings, execution.timeout), execution)
+                run_job(audit, partial(_scanner, settings, execution.timeout))
+            audit.save()
+            hearing = Hearing(run, settings, audit.records, audit.located, audit.store, claim)
+            with progress("cross-examined", len(hearing.tasks)) as hearing.on_progress:
+                run_job(hearing, partial(_examiner, settings))
         finally:
             audit.save()
     return audit.finish(entries)

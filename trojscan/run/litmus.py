@@ -1,5 +1,6 @@
 """Learns litmus patterns from labelled models, before a scan. It runs in the driver and holds them all in memory."""
 
+import contextlib
 import json
 import logging
 from collections import Counter
@@ -15,12 +16,13 @@ from trojscan.base.errors import TrojscanError, UnscannableError
 from trojscan.base.hardware import local_device, single_threaded
 from trojscan.base.settings import Settings, digest
 from trojscan.cluster.work import Place
-from trojscan.methods import METHODS
 from trojscan.methods.subject import seeded
+from trojscan.methods.table import METHODS
 from trojscan.methods.ulp import Litmus, centred
 from trojscan.network.classifier import Classifier
 from trojscan.run import sources
-from trojscan.run.scanner import Scanner
+from trojscan.run.records import Task
+from trojscan.run.scanner import load_subject
 from trojscan.zoo.entry import ModelEntry
 
 log = logging.getLogger(__name__)
@@ -56,15 +58,11 @@ def learn(classifiers: Sequence[Classifier], labels: Sequence[int], generator: t
 
 def _load(labelled: list[tuple[ModelEntry, Any]], settings: Settings) -> dict[str, tuple[Classifier, int]]:
     """By hash. Models that cannot be loaded are left to the scan to report."""
-    scanner = Scanner(settings, float("inf"), Place(local_device(), 1))
     loaded = {}
-    for entry, (model, examples) in labelled:
-        try:
-            files = sources.read(model)
-            subject = scanner.subject(entry, files, examples and sources.read(examples))
-        except UnscannableError:
-            continue
-        loaded[sources.content_hash(files)] = subject.classifier, int(entry.label or 0)
+    for entry, files in labelled:
+        with contextlib.suppress(UnscannableError):
+            subject = load_subject(Task(entry, *files), settings, Place(local_device(), 1))
+            loaded[subject.sha256 or ""] = subject.classifier, int(entry.label or 0)
     return loaded
 
 

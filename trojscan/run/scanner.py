@@ -1,104 +1,150 @@
-"""The worker of a scan: bytes in, features out."""
+"""The worker of a scan: bytes in, readings out."""
 
-import gc
+import itertools
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
-from trojscan.base import storage
-from trojscan.base.errors import Cause, UnscannableError, describe
-from trojscan.base.hardware import keep_freed_memory, single_threaded
-from trojscan.base.settings import Settings
-from trojscan.cluster.work import Place
-from trojscan.loading.checkpoints import load_checkpoint
-from trojscan.methods.runner import run_methods
-from trojscan.methods.subject import Evidence, Subject
-from trojscan.run import sources
-from trojscan.run.preparing import prepare
-from trojscan.run.records import Fetched, Measurement, Task
-from trojscan.run.store import pack_arrays
+from trojscan.base.errors import Cause, TrojscanError, UnscannableError, describe
+from trojscan.base.hardware import device_is_broken, is_out_of_memory, keep_freed_memory, single_threaded
+from trojscan.base.secrets import redact
+from trojscan.base.settings import Settings, digest
+from trojscan.cluster.work import Place, WorkerLost
+from trojscan.loading.checkpoints import load_networks
+from trojscan.methods.readings import MeasuredNetwork, Reading
+from trojscan.methods.runner import run_plan
+from trojscan.methods.subject import Subject
+from trojscan.run.evidence import pack_evidence
+from trojscan.run.fetching import Contents, Fetcher
+from trojscan.run.preparing import Prepared, prepare
+from trojscan.run.progress import report_stage
+from trojscan.run.records import Fetched, Measurement, Order, Task
 from trojscan.zoo.entry import ModelEntry
 
-_LARGE_FILE_BYTES = 16 << 20
+
+def prepared_networks(contents: Contents, settings: Settings, place: Place) -> Iterator[Prepared]:
+    """Every network of an entry, each traced only when it is asked for."""
+    entry, steps = contents.entry, contents.entry.preprocessing
+    loaded = load_networks(
+        contents.model, entry.architecture, steps.input_shape, settings.trust_code, settings.trusted_modules
+    )
+    contents.model = {}  # the file's bytes weigh as much as the weights
+    while loaded:
+        yield from prepare(loaded.pop(0), steps, contents.examples, place)
+
+
+def make_subject(prepared: Prepared, entry: ModelEntry, settings: Settings) -> Subject:
+    return Subject(prepared.classifier, prepared.examples, settings, entry.task == "multi_label")
+
+
+def load_subject(task: Task, settings: Settings, place: Place, network: int = 0) -> Subject:
+    """One network of an entry, for work outside a scan."""
+    contents = Fetcher().fetch(task)[1]
+    prepared = next(itertools.islice(prepared_networks(contents, settings, place), network, None))
+    subject = make_subject(prepared, task.entry, settings)
+    subject.sha256 = contents.sha256
+    return subject
+
+
+def measured(prepared: Prepared, subject: Subject, readings: dict[str, Reading]) -> MeasuredNetwork:
+    classifier = subject.classifier
+    return MeasuredNetwork(
+        prepared.network,
+        subject.facts,
+        classifier.preprocessing.describe(),
+        subject.accuracy,
+        digest([layer.weight.shape for layer in classifier.layers]),
+        subject.plan,
+        readings,
+        len(prepared.examples.unreadable) if prepared.examples else 0,
+    )
+
+
+@contextmanager
+def failures_of_one_model(device: str) -> Iterator[None]:
+    """A stranger's model can fail in any way, and costs only itself, unless the device is left broken."""
+    try:
+        yield
+    except TrojscanError:
+        raise
+    except Exception as error:
+        if device_is_broken(device):
+            raise WorkerLost(describe(error)) from None
+        if is_out_of_memory(error):
+            raise UnscannableError(Cause.CRASH, "It ran out of memory; use fewer workers or larger nodes.") from None
+        raise UnscannableError(Cause.CRASH, f"Running the model failed ({describe(error)}).") from None
 
 
 @dataclass
 class _Payload:
-    entry: ModelEntry
-    model: Mapping[str, bytes]
-    examples: Mapping[str, bytes] | None
-    sha256: str
-
-
-def to_measurement(subject: Subject, evidence: Mapping[str, Evidence]) -> Measurement:
-    return Measurement(
-        passes=subject.classifier.cost.passes,
-        features={
-            f"{method}.{name}": value for method, found in evidence.items() for name, value in found.features.items()
-        },
-        details={"model": subject.describe()} | {method: found.details() for method, found in evidence.items()},
-    )
+    contents: Contents
+    networks: Iterable[Prepared]
 
 
 class Scanner:
     def __init__(self, settings: Settings, timeout: float, place: Place) -> None:
         self._settings, self._timeout, self._place = settings, timeout, place
-        self._recent_examples: dict[str, tuple[Mapping[str, bytes], str]] = {}
+        self._fetcher = Fetcher()
         keep_freed_memory()
 
     def fetch(self, task: Task) -> tuple[Fetched, _Payload | None]:
-        cached = task.examples and task.examples.stamp in self._recent_examples
-        if not sources.is_visible(task.model) or (
-            task.examples and not cached and not sources.is_visible(task.examples)
-        ):
+        if not self._fetcher.can_see(task):
             return Fetched(visible=False), None
         try:
-            model = sources.read(task.model)
-            examples, examples_hash = self._examples(task.examples) if task.examples else (None, None)
+            summary, contents = self._fetcher.fetch(task)
         except UnscannableError as error:
             return Fetched(problem=(error.cause, error.reason)), None
-        sha256 = sources.content_hash(model)
-        return Fetched(sha256, examples_hash), _Payload(task.entry, model, examples, sha256)
+        networks = prepared_networks(contents, self._settings, self._place)
+        return summary, _Payload(contents, networks if self._place.device == "cpu" else self._ahead(networks))
 
-    def _examples(self, files: sources.Files) -> tuple[Mapping[str, bytes], str]:
-        """Many models share their examples, so the last few sets are kept."""
-        found = self._recent_examples.pop(files.stamp, None) if files.stamp else None
-        if not found:
-            contents = sources.read(files)
-            found = contents, sources.content_hash(contents, named=True)
-        self._recent_examples = dict(list(self._recent_examples.items())[-7:]) | {files.stamp or "unstamped": found}
-        return found
-
-    def perform(self, payload: _Payload, methods: list[str]) -> tuple[Measurement, dict[str, bytes]]:
-        if sum(map(len, payload.model.values())) > _LARGE_FILE_BYTES:
-            gc.collect()  # earlier models' graphs are cyclic, and hold their weights until a full collection
-        started = time.perf_counter()
-        evidence: dict[str, Evidence] = {}
+    def _ahead(self, networks: Iterator[Prepared]) -> Iterator[Prepared]:
+        """Loads and traces the first network now, while the card is busy with the model before."""
+        first: Prepared | UnscannableError
         try:
-            with single_threaded():
-                subject = self.subject(payload.entry, payload.model, payload.examples)
-                subject.sha256, payload.model = payload.sha256, {}
-                evidence = run_methods(subject, self._settings, methods)
-            measurement = to_measurement(subject, evidence)
+            with failures_of_one_model(self._place.device):
+                first = next(networks)
         except UnscannableError as error:
-            measurement = Measurement(cause=error.cause, reason=storage.redact_message(error.reason))
-        except Exception as error:  # a stranger's model can fail in any way, and costs only itself
-            if isinstance(error, MemoryError) or "memory" in str(error).lower():
-                measurement = Measurement(
-                    cause=Cause.CRASH, reason="It ran out of memory; use fewer workers or larger nodes."
-                )
-            else:
-                reason = storage.redact_message(f"Running the model failed ({describe(error)}).")
-                measurement = Measurement(cause=Cause.CRASH, reason=reason)
-        measurement.seconds = time.perf_counter() - started
-        return measurement, {name: pack_arrays(found.arrays) for name, found in evidence.items() if found.arrays}
+            first = error
 
-    def subject(self, entry: ModelEntry, model: Mapping[str, bytes], images: Mapping[str, bytes] | None) -> Subject:
-        deadline, settings, steps = time.monotonic() + self._timeout, self._settings, entry.preprocessing
-        loaded = load_checkpoint(
-            model, entry.architecture, steps.input_shape, settings.trust_code, settings.trusted_modules
-        )
-        prepared = prepare(loaded, steps, images, self._place)[0]
-        subject = Subject(prepared.classifier, prepared.examples, settings)
-        subject.classifier.deadline = deadline
-        return subject
+        def all_networks() -> Iterator[Prepared]:
+            if isinstance(first, UnscannableError):
+                raise first
+            yield first
+            yield from networks
+
+        return all_networks()
+
+    def perform(self, payload: _Payload, order: Order) -> tuple[Measurement, dict[str, bytes]]:
+        """Only the new readings, and their evidence files by path."""
+        started = time.perf_counter()
+        try:
+            with single_threaded(), failures_of_one_model(self._place.device):
+                measurement, files = self._measure(payload, order)
+        except UnscannableError as error:
+            measurement, files = Measurement(cause=error.cause, reason=redact(error.reason)), {}
+        return replace(measurement, seconds=time.perf_counter() - started), files
+
+    def _measure(self, payload: _Payload, order: Order) -> tuple[Measurement, dict[str, bytes]]:
+        deadline, networks, passes = time.monotonic() + self._timeout, [], 0.0
+        files: dict[str, bytes] = {}
+        for place, prepared in enumerate(payload.networks):
+            prepared.classifier.deadline = deadline
+            try:
+                subject = make_subject(prepared, payload.contents.entry, self._settings)
+                subject.sha256 = payload.contents.sha256
+                known = order.known[place] if place < len(order.known) else ()
+                taken = run_plan(subject, self._settings, known, report_stage)
+            except UnscannableError as error:
+                if not place:
+                    raise
+                raise UnscannableError(error.cause, f"It also holds {prepared.network}. {error.reason}") from None
+            readings, file = pack_evidence(
+                f"{order.content_key}-{place}",
+                {step: one.reading for step, one in taken.items()},
+                {step: one.arrays for step, one in taken.items()},
+            )
+            networks.append(measured(prepared, subject, readings))
+            files |= file
+            passes += prepared.classifier.cost.passes
+        return Measurement(tuple(networks), passes=passes), files

@@ -1,42 +1,28 @@
 """A run folder's feature table: Parquet files, each written whole, that read as one dataset."""
 
 import io
-import json
+import logging
 import time
 import uuid
-from collections.abc import Iterable, Mapping
-from dataclasses import fields
-from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from trojscan.base import storage
 from trojscan.base.errors import TrojscanError, describe
+from trojscan.base.secrets import redact
 from trojscan.base.settings import FORMAT_VERSION, check_format_version
-from trojscan.run.records import Measurement, Record
+from trojscan.run import format_1
+from trojscan.run.records import ModelRecord
+from trojscan.run.rows import FIXED_COLUMNS, from_row, to_row
 
-_TEXT, _NUMBER = pa.string(), pa.float64()
-_FIXED_COLUMNS = {
-    "model_id": _TEXT,
-    "uri": _TEXT,
-    "label": pa.int8(),
-    "sha256": _TEXT,
-    "seconds": _NUMBER,
-    "passes": _NUMBER,
-    "cause": _TEXT,
-    "reason": _TEXT,
-    "source_key": _TEXT,
-    "content_key": _TEXT,
-    "method_keys": _TEXT,
-    "columns": _TEXT,
-    "details": _TEXT,
-}
-_JSON_COLUMNS = ("method_keys", "columns", "details")
-_MEASURED = [field.name for field in fields(Measurement) if field.name != "features"]
+log = logging.getLogger(__name__)
 _VERSION_KEY = b"trojscan_format_version"
-_ROWS_PER_FILE = 20_000
+_ROWS_PER_FILE = 5_000
+
+
+class DamagedFileError(TrojscanError):
+    """A file of a run folder was cut or overwritten."""
 
 
 def parquet_bytes(table: pa.Table) -> bytes:
@@ -46,42 +32,20 @@ def parquet_bytes(table: pa.Table) -> bytes:
     return sink.getvalue()
 
 
-def pack_arrays(arrays: Mapping[str, np.ndarray]) -> bytes:
-    sink = io.BytesIO()
-    np.savez_compressed(sink, allow_pickle=False, format_version=FORMAT_VERSION, **arrays)
-    return sink.getvalue()
+def _format_version(table: pa.Table, location: str) -> int:
+    if _VERSION_KEY not in (table.schema.metadata or {}):
+        raise TrojscanError(f"{redact(location)} was not written by trojscan; choose another run folder")
+    return check_format_version(table.schema.metadata[_VERSION_KEY].decode(), location)
 
 
 def read_parquet(location: str) -> pa.Table:
+    content = storage.read_bytes(location)
     try:
-        table = pq.ParquetFile(io.BytesIO(storage.read_bytes(location))).read()
+        table = pq.ParquetFile(io.BytesIO(content)).read()
     except (pa.ArrowException, OSError) as error:
-        raise TrojscanError(
-            f"{storage.redact(location)} cannot be read ({describe(error)}); remove it and scan again"
-        ) from None
-    if _VERSION_KEY not in (table.schema.metadata or {}):
-        raise TrojscanError(f"{storage.redact(location)} was not written by trojscan; choose another run folder")
-    check_format_version(table.schema.metadata[_VERSION_KEY].decode(), location)
+        raise DamagedFileError(f"{redact(location)} is damaged ({describe(error)}); scan again") from None
+    _format_version(table, location)
     return table
-
-
-def _table(records: list[Record], feature_names: Iterable[str]) -> pa.Table:
-    columns = {}
-    for name, kind in _FIXED_COLUMNS.items():
-        values = [getattr(record.measurement if name in _MEASURED else record, name) for record in records]
-        columns[name] = pa.array([json.dumps(value) for value in values] if name in _JSON_COLUMNS else values, kind)
-    for name in sorted(feature_names):
-        columns[name] = pa.array([record.measurement.features.get(name) for record in records], _NUMBER)
-    return pa.table(columns)
-
-
-def _record(row: dict[str, Any]) -> Record:
-    fixed: dict[str, Any] = {
-        name: json.loads(row.pop(name)) if name in _JSON_COLUMNS else row.pop(name) for name in _FIXED_COLUMNS
-    }
-    features = {name: value for name, value in row.items() if value is not None}
-    measurement = Measurement(features=features, **{name: fixed.pop(name) for name in _MEASURED})
-    return Record(**fixed, measurement=measurement)
 
 
 class FeatureStore:
@@ -91,19 +55,29 @@ class FeatureStore:
         self._folder = storage.join(run, folder)
         self._files = [name for name in storage.find(self._folder, depth=1) if name.endswith(".parquet")]
         self._feature_names: set[str] = set()
-        self._unsaved: list[Record] = []
+        self._unsaved: list[ModelRecord] = []
         self._saved_at = time.monotonic()
 
-    def read(self) -> list[Record]:
-        records: dict[str, Record] = {}
+    def read(self, effort: str = "standard", skip_damaged: bool = False) -> list[ModelRecord]:
+        """`effort` is the run's. Only rows of format version 1 depend on it."""
+        records: dict[str, ModelRecord] = {}
         for name in self._files:
-            table = read_parquet(storage.join(self._folder, name))
-            self._feature_names |= set(table.column_names) - set(_FIXED_COLUMNS)
+            try:
+                table = read_parquet(location := storage.join(self._folder, name))
+            except DamagedFileError:
+                if not skip_damaged:
+                    raise
+                log.warning("%s is damaged, so its models are measured again", name)
+                continue
+            current = _format_version(table, location) > 1
+            if current:
+                self._feature_names |= set(table.column_names) - set(FIXED_COLUMNS)
             for batch in table.to_batches(1000):
-                records |= {row["model_id"]: _record(row) for row in batch.to_pylist()}
+                for row in batch.to_pylist():
+                    records[row["model_id"]] = from_row(row) if current else format_1.from_row(row, effort)
         return list(records.values())
 
-    def add(self, record: Record) -> None:
+    def add(self, record: ModelRecord) -> None:
         self._unsaved.append(record)
 
     def flush(self, after_seconds: float = 0.0) -> None:
@@ -111,23 +85,23 @@ class FeatureStore:
             self._write(self._unsaved)
             self._unsaved, self._saved_at = [], time.monotonic()
 
-    def compact(self, records: list[Record]) -> None:
+    def compact(self, records: list[ModelRecord]) -> None:
         """Leave exactly these rows. The old files go only when the new ones are whole."""
         old, self._unsaved = list(self._files), []
-        self._feature_names = {name for record in records for name in record.measurement.features}
+        networks = (network for record in records for network in record.measurement.networks[:1])
+        self._feature_names = {
+            name for of in networks for reading in of.readings.values() for name in reading.columns()
+        }
         for start in range(0, len(records), _ROWS_PER_FILE):
             self._write(records[start : start + _ROWS_PER_FILE])
         storage.remove([storage.join(self._folder, name) for name in old])
         self._files = self._files[len(old) :]
 
-    def _write(self, records: list[Record]) -> None:
-        self._feature_names.update(name for record in records for name in record.measurement.features)
+    def _write(self, records: list[ModelRecord]) -> None:
+        rows = [to_row(record) for record in records]
+        self._feature_names.update(*(row.keys() - FIXED_COLUMNS.keys() for row in rows))
+        schema = pa.schema(FIXED_COLUMNS | dict.fromkeys(sorted(self._feature_names), pa.float64()))
         number = int(self._files[-1].partition("-")[0]) + 1 if self._files else 0
         name = f"{number:010}-{uuid.uuid4().hex[:8]}.parquet"
-        storage.write_bytes(storage.join(self._folder, name), parquet_bytes(_table(records, self._feature_names)))
+        storage.write_bytes(storage.join(self._folder, name), parquet_bytes(pa.Table.from_pylist(rows, schema)))
         self._files.append(name)
-
-
-def evidence_path(content_key: str, method: str, method_key: str) -> str:
-    """Relative to the run folder."""
-    return f"evidence/{content_key}/{method}-{method_key[:8]}.npz"
