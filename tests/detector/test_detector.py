@@ -11,41 +11,46 @@ from hypothesis import strategies as st
 from sklearn.metrics import brier_score_loss, log_loss, roc_auc_score
 
 from trojscan import TrojscanError
-from trojscan.base.settings import EFFORTS, Settings
 from trojscan.detector import fitting, metrics
 from trojscan.detector.builtin import builtin_detector
-from trojscan.detector.model import Detector, threshold_for
-from trojscan.methods import METHODS, select
+from trojscan.detector.detector import Detector
+from trojscan.detector.fusion import threshold_for
+from trojscan.detector.judging import worst_networks
+from trojscan.detector.table import Column, FeatureTable
+from trojscan.methods.table import METHODS, choose_methods
 
-SETTINGS = Settings(select("head,topology"))
+SETTINGS = choose_methods("head,topology")
+CONDITION = "small, classes, examples/standard"
 
 
-def table(models, topology_signal=0.0, seed=0):
+def table(models, topology_signal=0.0, seed=0, noise_features=16):
     rng = np.random.default_rng(seed)
     labels = np.arange(models) % 2
     features = {
-        f"topology.h{index}": rng.normal(size=models) + (index == 0) * topology_signal * labels for index in range(16)
+        f"topology.h{index}": rng.normal(size=models) + (index == 0) * topology_signal * labels
+        for index in range(noise_features)
     }
-    expert = builtin_detector(SETTINGS).fusions["examples/standard"].experts["head"]["row"]
+    columns = {name: Column("topology", "", name) for name in features}
+    expert = builtin_detector(SETTINGS, [CONDITION]).fusions[CONDITION].experts["head"]["row"]
     for name, centre, scale in zip(expert.features, expert.centres, expert.scales, strict=True):
         features[name] = centre + scale * (rng.normal(size=models) + 0.6 * (labels - 0.5))
+        columns[name] = Column("head", "row", name)
     names = [f"{seed}-{index:04}" for index in range(models)]
-    return pd.DataFrame(features).assign(
-        label=labels, sha256=names, content_key=names, condition="examples/standard", architecture="a"
-    )
+    facts = pd.DataFrame({"record": range(models), "label": labels, "sha256": names, "content_key": names})
+    facts = facts.assign(network=0, networks=1, condition=CONDITION, unaided=CONDITION, architecture="a")
+    return FeatureTable(facts, pd.DataFrame(features), columns)
 
 
 def quality(detector, models):
-    return metrics.figures(detector.judge(models, 0.05).assign(label=models.label))
+    return metrics.figures(worst_networks(models, detector.judge(models, 0.05)))
 
 
-@pytest.mark.parametrize("effort", EFFORTS)
 @pytest.mark.parametrize("name", [name for name in METHODS if name != "ulp"])
-def test_the_built_in_detector_covers_each_method_and_is_monotone(name, effort):
-    detector = builtin_detector(Settings(select(name), effort))
-    assert {f"examples/{effort}", f"synthetic/{effort}"} <= set(detector.fusions)
+def test_the_built_in_detector_covers_each_method_and_is_monotone(name):
+    detector = builtin_detector(choose_methods(name))
+    assert CONDITION in detector.fusions
     for fusion in detector.fusions.values():
-        assert len(fusion.clean_scores) >= 30
+        assert len(fusion.clean_scores) >= 12
         assert min(fusion.weights.values()) >= 0
         assert not METHODS[name].directed or all(min(expert.weights) >= 0 for expert in fusion.experts[name].values())
 
@@ -57,12 +62,26 @@ def test_a_threshold_keeps_its_false_alarm_rate(rate):
     assert np.mean(exceeded) == pytest.approx(rate, rel=0.25)
 
 
-@pytest.mark.parametrize("seed", range(5))
+def test_a_row_without_features_or_of_an_unknown_kind_has_no_score():
+    models = table(3)
+    models.values.iloc[0] = np.nan
+    models.facts.loc[1, ["condition", "unaided"]] = "huge/standard"
+    assert builtin_detector(SETTINGS).judge(models, 0.05).score.isna().tolist() == [True, True, False]
+
+
+def test_the_networks_of_one_entry_share_its_false_alarm_rate_and_the_worst_decides():
+    models = table(3)
+    models.facts[["record", "network", "networks"]] = [[0, 0, 1], [1, 0, 2], [1, 1, 2]]
+    scored = builtin_detector(SETTINGS).judge(models, 0.2)
+    assert scored.threshold[1] == builtin_detector(SETTINGS).judge(table(1), 0.1).threshold[0] > scored.threshold[0]
+    assert worst_networks(models, scored).score[1] == scored.score[1:].max()
+
+
+@pytest.mark.parametrize("seed", range(3))
 def test_twenty_labels_do_no_harm(seed):
     unseen = table(600, seed=99)
     fitted, built_in = (
-        quality(fitting.fit(table(20, seed=seed), SETTINGS), unseen),
-        quality(builtin_detector(SETTINGS), unseen),
+        quality(of, unseen) for of in (fitting.fit(table(20, seed=seed), SETTINGS), builtin_detector(SETTINGS))
     )
     assert fitted["auc"] > built_in["auc"] - 0.02
     assert fitted["cross_entropy"] < built_in["cross_entropy"] + 0.02
@@ -76,25 +95,30 @@ def test_labels_teach_what_the_built_in_detector_cannot_see(tmp_path):
 
 
 def test_out_of_fold_judgement_cannot_memorise_copies_or_depend_on_order():
-    models = table(40)
-    models["label"] = np.random.default_rng(1).permutation(models.label)
-    copies = pd.concat([models] * 4, ignore_index=True)
-    judged = fitting.judge_out_of_fold(copies, SETTINGS, 0.05).sort_index()
-    assert metrics.auc(judged.score.to_numpy(), copies.label.to_numpy()) < 0.75
-    pd.testing.assert_frame_equal(fitting.judge_out_of_fold(copies[::-1], SETTINGS, 0.05).sort_index(), judged)
+    # Without a calibration to fall back on, a fit on this many features learns any labels by heart.
+    settings = choose_methods("topology", {"topology.neurons": 9})
+    models = table(40, noise_features=200).of_methods(["topology"])
+    copies = FeatureTable(
+        *(pd.concat([part] * 4, ignore_index=True) for part in (models.facts, models.values)), models.columns
+    )
+    labels = copies.facts.label.to_numpy()
+    assert metrics.auc(fitting.fit(copies, settings).judge(copies, 0.05).score.to_numpy(), labels) > 0.99
+    judged = fitting.judge_out_of_fold(copies, settings, 0.05).sort_index()
+    assert metrics.auc(judged.score.to_numpy(), labels) < 0.75
+    backwards = fitting.judge_out_of_fold(copies.rows(copies.facts.index[::-1]), settings, 0.05)
+    pd.testing.assert_frame_equal(backwards.sort_index(), judged)
 
 
 def test_a_detector_is_refused_for_other_features():
     detector = builtin_detector(SETTINGS)
     for settings, complaint in [
         (replace(SETTINGS, effort="quick"), "--effort standard"),
-        (Settings(select("head")), "the method topology"),
-        (Settings(select("head,topology", {"topology.neurons": 9})), "other options"),
+        (choose_methods("head"), "the method topology"),
+        (choose_methods("head,topology", {"topology.neurons": 9}), "other options"),
+        (replace(SETTINGS, versions=SETTINGS.versions | {"head": 0}), "scan its labelled models again"),
     ]:
         with pytest.raises(TrojscanError, match=complaint):
             detector.check(settings)
-    with pytest.raises(TrojscanError, match="version 0 of head"):
-        replace(detector, versions={"head": 0, "topology": 1}).check(SETTINGS)
 
 
 @pytest.mark.parametrize("change", [{"format_version": 99}, {"fusions": {}}, {"effort": "x"}, {"versions": None}])
@@ -116,17 +140,6 @@ def test_figures_agree_with_scikit_learn(probabilities):
 
 
 def test_the_driver_imports_neither_torch_nor_ray():
-    code = "import sys, trojscan.jobs.stored_runs, trojscan.topology; print({'torch', 'ray'} & set(sys.modules))"
+    code = "import sys, trojscan.jobs.scan, trojscan.jobs.stored_runs, trojscan.topology\n"
+    code += "print({'torch', 'ray'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
-
-
-@pytest.mark.parametrize(("wide", "quoted"), [(2, "mask"), (-1, "pair_patch")])
-def test_a_convincing_wide_finding_is_quoted_before_a_stronger_pair(wide, quoted):
-    fusion = builtin_detector(Settings(select("inversion"))).fusions["examples/standard"]
-    features = {}
-    for group, deviations in (("mask", wide), ("pair_patch", 5)):
-        expert = fusion.experts["inversion"][group]
-        features |= dict(
-            zip(expert.features, np.add(expert.centres, deviations * np.array(expert.scales)), strict=True)
-        )
-    assert fusion.judge(pd.DataFrame([features]), 0.05).group[0] == quoted

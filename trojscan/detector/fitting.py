@@ -16,10 +16,12 @@ from sklearn.model_selection import StratifiedKFold
 from trojscan.base.errors import TrojscanError
 from trojscan.base.settings import Settings
 from trojscan.detector.builtin import builtin_detector
+from trojscan.detector.detector import Detector
 from trojscan.detector.experts import balanced_weights, unfitted
+from trojscan.detector.fusion import Fusion
 from trojscan.detector.metrics import auc
-from trojscan.detector.model import Detector, Fusion
-from trojscan.methods import METHODS
+from trojscan.detector.table import FeatureTable
+from trojscan.methods.table import method_named
 
 MIN_LABELLED = 10  # of each kind
 _FOLDS = 5
@@ -27,18 +29,22 @@ _PRIOR_MODELS = 60.0
 _PRIOR_CLEAN_SCORES = 60
 _STRENGTHS = (0.0, 0.01, 0.1, 1.0)  # inverse penalties on the features; 0 only re-scales
 _LEAST_AUC_GAIN = 0.03
+_UNCALIBRATED = Fusion({}, {}, 0.0, [], [], [])  # even odds for every model, until labels teach more
 _UNPENALISED = 100.0  # enlarging a column frees it from the penalty
 
 
-def distinct_labelled(table: pd.DataFrame) -> pd.DataFrame:
-    """One row for each labelled checkpoint, in an order that the zoo's does not affect."""
-    labelled = table[table.label.notna()]
-    return labelled.sort_values(["sha256", "content_key"]).drop_duplicates("sha256")
+def _distinct_labelled(table: FeatureTable) -> FeatureTable:
+    """The first network of each labelled checkpoint, in an order that the zoo's does not affect."""
+    facts = table.facts[table.facts.label.notna() & (table.facts.network == 0)]
+    return table.rows(facts.sort_values(["sha256", "content_key"]).drop_duplicates("sha256").index)
 
 
-def can_fit(table: pd.DataFrame) -> bool:
-    labels = distinct_labelled(table).label
-    return bool(min((labels == 0).sum(), (labels == 1).sum()) >= MIN_LABELLED)
+def _counts(table: FeatureTable) -> np.ndarray:
+    return np.bincount(_distinct_labelled(table).facts.label.to_numpy(int), minlength=2)
+
+
+def can_fit(table: FeatureTable) -> bool:
+    return bool(_counts(table).min() >= MIN_LABELLED)
 
 
 def _folds(labels: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -95,6 +101,7 @@ def _fit_fusion(base: Fusion, features: pd.DataFrame, labels: np.ndarray) -> Fus
         float(slope * base.bias + bias),
         [float(slope * score + bias) for score in base.clean_scores],
         [],
+        base.clearing,
         learned.with_weights(np.array(weights), 0.0) if strength else None,
     )
     clean, trojaned = (scores[labels == label].round(6).tolist() for label in (0, 1))
@@ -108,44 +115,45 @@ def _fit_fusion(base: Fusion, features: pd.DataFrame, labels: np.ndarray) -> Fus
     return replace(fusion, clean_scores=sorted([*clean, *map(float, prior)]), trojaned_scores=sorted(trojaned))
 
 
-def _fit(base: Detector, labelled: pd.DataFrame, settings: Settings) -> Detector:
-    architectures = labelled.architecture.unique()
+def _fit(base: Detector, labelled: FeatureTable, settings: Settings) -> Detector:
+    """Each condition is fitted on its own models. Those with witnesses also teach how to judge a model without."""
+    architectures = labelled.facts.architecture.unique()
     shared = architectures[0] if len(architectures) == 1 else None
-    features = labelled[[name for name in labelled if "." in name and (shared or not name.startswith("weights."))]]
-    fusions = dict(base.fusions)
-    for condition, rows in labelled.groupby("condition"):
-        labels = rows.label.to_numpy(int)
-        if np.bincount(labels, minlength=2).min() >= _FOLDS:
-            fusions[str(condition)] = _fit_fusion(base.fusions[str(condition)], features.loc[rows.index], labels)
-    if not (usable := [fusion for fusion in fusions.values() if fusion.clean_scores]):
-        raise TrojscanError("too few labelled models were scanned alike (with or without examples) to fit a detector")
-    return Detector(
-        settings.methods,
-        {name: METHODS[name].version for name in settings.methods},
-        settings.effort,
-        {condition: fusion if fusion.clean_scores else usable[0] for condition, fusion in fusions.items()},
-        dict(zip(labelled.sha256, labelled.label.astype(int).tolist(), strict=True)),
-        shared,
+    labelled = labelled.of_methods(
+        [name for name in settings.methods if shared or not method_named(name).one_architecture]
     )
+    witnessed = labelled.rows(labelled.facts.index[labelled.facts.condition != labelled.facts.unaided])
+    fusions = dict(base.fusions)
+    for table in (labelled.unaided(), witnessed):
+        for condition, rows in table.facts.groupby("condition"):
+            labels, values = rows.label.to_numpy(int), table.values.loc[rows.index].dropna(axis=1, how="all")
+            if np.bincount(labels, minlength=2).min() >= _FOLDS and values.size:
+                fusions[str(condition)] = _fit_fusion(base.fusions.get(str(condition), _UNCALIBRATED), values, labels)
+    known = dict(zip(labelled.facts.sha256, labelled.facts.label.astype(int).tolist(), strict=True))
+    return Detector(settings.methods, settings.versions, settings.effort, fusions, known, shared)
 
 
-def fit(table: pd.DataFrame, settings: Settings) -> Detector:
+def fit(table: FeatureTable, settings: Settings) -> Detector:
     if not can_fit(table):
-        counts = distinct_labelled(table).label
+        clean, trojaned = _counts(table)
         raise TrojscanError(
             f"fitting needs {MIN_LABELLED} clean and {MIN_LABELLED} trojaned models that were scanned; "
-            f"there are {(counts == 0).sum()} and {(counts == 1).sum()}"
+            f"there are {clean} and {trojaned}"
         )
-    return _fit(builtin_detector(settings, allow_empty=True), distinct_labelled(table), settings)
+    detector = _fit(builtin_detector(settings), _distinct_labelled(table), settings)
+    if not detector.fusions:
+        raise TrojscanError("too few labelled models were scanned alike (with or without examples) to fit a detector")
+    return detector
 
 
-def judge_out_of_fold(table: pd.DataFrame, settings: Settings, false_alarm_rate: float) -> pd.DataFrame:
+def judge_out_of_fold(table: FeatureTable, settings: Settings, false_alarm_rate: float) -> pd.DataFrame:
     """Judges each labelled checkpoint, and every copy of it, by a detector that was fitted without it."""
-    base, labelled = builtin_detector(settings, allow_empty=True), distinct_labelled(table)
-    parts = [
-        _fit(base, labelled.iloc[train], settings).judge(
-            table[table.sha256.isin(labelled.sha256.iloc[test])], false_alarm_rate
-        )
-        for train, test in _folds(labelled.label.to_numpy(int))
-    ]
+    base, labelled = (
+        builtin_detector(settings, {*table.facts.condition, *table.facts.unaided}),
+        _distinct_labelled(table),
+    )
+    parts = []
+    for train, test in _folds(labelled.facts.label.to_numpy(int)):
+        unseen = table.rows(table.facts.index[table.facts.sha256.isin(labelled.facts.sha256.iloc[test])])
+        parts.append(_fit(base, labelled.rows(labelled.facts.index[train]), settings).judge(unseen, false_alarm_rate))
     return pd.concat(parts)
