@@ -1,6 +1,5 @@
 """The evidence behind each flagged model: trigger files in the run folder, and pictures for the page."""
 
-import io
 import re
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -9,31 +8,14 @@ from typing import Any
 import numpy as np
 
 from trojscan.base import storage
-from trojscan.detector.reducer import Judgement
+from trojscan.base.arrays import pack_arrays
+from trojscan.detector.judging import Judgement
 from trojscan.report.pictures import data_url, png, trigger_picture
-from trojscan.run.records import Record
-from trojscan.run.store import evidence_path, pack_arrays
+from trojscan.run.evidence import EvidenceReader
 
 _PICTURE_BYTES = 10 << 20  # in one page
 _PICTURED_MODELS = 300
 _DIAGRAM_POINTS = 200
-
-
-def _arrays(run: str, record: Record, method: str, prefix: str = "") -> dict[str, np.ndarray]:
-    if method not in record.measurement.method_keys:
-        return {}
-    try:
-        content = storage.read_bytes(
-            storage.join(run, evidence_path(record.content_key, method, record.measurement.method_keys[method]))
-        )
-    except FileNotFoundError:  # the method keeps no arrays, or someone cleared the folder
-        return {}
-    stored = np.load(io.BytesIO(content))
-    return {
-        name.removeprefix(prefix): stored[name]
-        for name in stored
-        if name.startswith(prefix) and name != "format_version"
-    }
 
 
 def diagram_points(pairs: np.ndarray, most: int = _DIAGRAM_POINTS) -> list[list[float]]:
@@ -42,10 +24,8 @@ def diagram_points(pairs: np.ndarray, most: int = _DIAGRAM_POINTS) -> list[list[
     return pairs[np.argsort(pairs[:, 0] - pairs[:, 1])[:most]].round(3).tolist()
 
 
-def _pictures(run: str, record: Record, trigger: dict[str, np.ndarray]) -> dict[str, Any]:
-    found: dict[str, Any] = {
-        "diagram": {name: diagram_points(pairs) for name, pairs in _arrays(run, record, "topology").items()}
-    }
+def _pictures(diagrams: dict[str, np.ndarray], trigger: dict[str, np.ndarray]) -> dict[str, Any]:
+    found: dict[str, Any] = {"diagram": {name: diagram_points(pairs) for name, pairs in diagrams.items()}}
     if trigger:
         found["trigger"] = data_url(trigger_picture(trigger))
         shown = zip(
@@ -61,19 +41,21 @@ def collect_evidence(run: str, judgement: Judgement, ranked: Iterable[int]) -> d
     """Saves each model's trigger as arrays and as a picture. The first ones also get pictures for the page."""
     saved = storage.find(storage.join(run, "evidence", "triggers"))
 
-    def collect(rank: int, index: int) -> dict[str, Any]:
-        record, method, group = judgement.records[index], judgement.judged.method[index], judgement.judged.group[index]
+    def collect(rank: int, place: int) -> dict[str, Any]:
+        record, network, reader = judgement.records[place], judgement.network(place), EvidenceReader(run)
+        reading, group, _ = judgement.quoted(place) or (None, "", None)
         slug = re.sub(r"[^A-Za-z0-9]+", "-", record.model_id)[-60:].strip("-") or "model"
-        stem = f"{slug}-{record.content_key[:8]}-{record.measurement.method_keys.get(method, '')[:4]}-{group}"
-        is_saved, is_pictured = f"{stem}.png" in saved, rank < _PICTURED_MODELS
-        trigger = _arrays(run, record, method, f"{group}/") if is_pictured or not is_saved else {}
-        if trigger and not is_saved:
+        stem = f"{slug}-{record.content_key[:8]}-{reading.key[:4] if reading else ''}-{group or 'trigger'}"
+        is_saved, is_pictured = {f"{stem}.png", f"{stem}.npz"} <= saved.keys(), rank < _PICTURED_MODELS
+        trigger = reader.arrays(reading, group) if is_pictured or not is_saved else {}
+        if trigger and (not is_saved or len(pack_arrays(trigger)) != saved[f"{stem}.npz"].size):
             storage.write_bytes(storage.join(run, "evidence", "triggers", f"{stem}.npz"), pack_arrays(trigger))
             storage.write_bytes(
                 storage.join(run, "evidence", "triggers", f"{stem}.png"), png(trigger_picture(trigger), enlarge=True)
             )
         found = {"file": f"evidence/triggers/{stem}.npz"} if trigger or is_saved else {}
-        return found | (_pictures(run, record, trigger) if is_pictured else {})
+        topology = network.readings.get("topology") if network else None
+        return found | (_pictures(reader.arrays(topology, ""), trigger) if is_pictured else {})
 
     ranked, evidence, room = list(ranked), {}, _PICTURE_BYTES
     with ThreadPoolExecutor(8 if storage.is_url(run) else 1) as threads:

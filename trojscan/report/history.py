@@ -9,7 +9,7 @@ import pandas as pd
 from trojscan.base import storage
 from trojscan.base.errors import TrojscanError
 from trojscan.base.settings import FORMAT_VERSION
-from trojscan.run.store import read_parquet
+from trojscan.run.store import DamagedFileError, read_parquet
 
 CHANGES = ("newly_flagged", "newly_cleared", "newly_unscanned", "changed", "added", "gone")
 
@@ -29,12 +29,11 @@ def changes_since_last(run: str, audit: str, verdicts: pd.DataFrame) -> dict[str
     ]
     if not (earlier := [name for name in names if name < audit]):
         return None
-    before = (
-        read_parquet(audit_location(run, earlier[-1]))
-        .select(["model_id", "verdict", "sha256"])
-        .to_pandas()
-        .set_index("model_id")
-    )
+    try:
+        last = read_parquet(audit_location(run, earlier[-1]))
+    except DamagedFileError:
+        return changes_since_last(run, earlier[-1], verdicts)
+    before = last.select(["model_id", "verdict", "sha256"]).to_pandas().set_index("model_id")
     now = verdicts.set_index("model_id")[["verdict", "sha256"]].fillna("")
     was = before.reindex(now.index).fillna("")
     changed = (was.sha256 != now.sha256) & (was.sha256 != "") & (now.sha256 != "")

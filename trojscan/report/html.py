@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+from dataclasses import asdict
 from importlib import resources
 from typing import Any
 
@@ -11,7 +12,7 @@ from markupsafe import Markup
 
 from trojscan.base.errors import Cause
 from trojscan.base.text import printable
-from trojscan.detector.reducer import Judgement, quoted_finding
+from trojscan.detector.judging import Judgement
 from trojscan.report.history import CHANGES
 from trojscan.report.summary import headline
 
@@ -34,6 +35,7 @@ _CAUSES = {
     Cause.NUMERIC: ("NaN or infinite values", "The weights are damaged; get a sound copy."),
     Cause.UNSUPPORTED: ("Models that cannot be analysed", "Review their code by hand."),
     Cause.OUT_OF_SCOPE: ("Not image classifiers", "They are sound files of a task that trojscan does not cover."),
+    Cause.NO_EVIDENCE: ("Nothing to judge by", "Add the method inversion, or give examples, then scan again."),
     Cause.STORAGE: ("Storage errors", "Check access, then scan again; only these are retried."),
     Cause.TIMEOUT: ("Out of time", "Raise --timeout or lower --effort, then scan again."),
     Cause.CRASH: ("Crashed", "Scan again with fewer workers or more memory."),
@@ -66,25 +68,30 @@ def _rows(
             "sha": record.sha256,
             "label": record.label,
         }
-        row |= {"verdict": verdict["verdict"], "reason": _short(verdict["reason"]), "cause": record.measurement.cause}
+        row |= {
+            "verdict": verdict["verdict"],
+            "reason": _short(verdict["reason"]),
+            "cause": _short(verdict["cause"]) or None,
+        }
         row |= {"seconds": round(record.measurement.seconds, 1), "change": changes.get(record.model_id)}
         row["columns"] = {
             _short(name, 40): _short(value, 80) for name, value in list(record.columns.items())[:_MOST_COLUMNS] if value
         }
-        if found := judged.get(index):
+        if (found := judged.get(index)) and verdict["verdict"] != "unscanned":
             row |= {
                 "probability": round(found["probability"], 4),
                 "score": round(found["score"], 2),
-                "parts": found["contributions"],
+                "parts": found["contributions"] if isinstance(found["contributions"], dict) else None,
             }
             row["target"] = None if pd.isna(verdict["target_class"]) else verdict["target_class"]
-        if index in evidence:
+        if index in evidence and (network := judgement.network(index)):
             row |= {
                 "evidence": evidence[index],
-                "model": record.measurement.details["model"],
+                "model": asdict(network.facts) | {"preprocessing": network.preprocessing, "accuracy": network.accuracy},
                 "acknowledged": verdict["acknowledged"],
             }
-            row["classScores"] = list(quoted_finding(record, judged[index]).get("class_scores", {}).items())[:20]
+            if quoted := judgement.quoted(index):
+                row["classScores"] = list(quoted[2].class_scores.items())[:20]
         rows.append({key: value for key, value in row.items() if value is not None and value != {}})
     return rows
 

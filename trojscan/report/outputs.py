@@ -9,11 +9,13 @@ import pyarrow as pa
 from trojscan.base import storage
 from trojscan.base.settings import FORMAT_VERSION
 from trojscan.base.text import spreadsheet_cell
-from trojscan.detector.reducer import Judgement, verdict_table
+from trojscan.detector.judging import Judgement
 from trojscan.report import history
 from trojscan.report.findings import collect_evidence
 from trojscan.report.html import render
 from trojscan.report.summary import markdown, summarise
+from trojscan.report.verdicts import verdict_table
+from trojscan.run.description import RunDescription
 from trojscan.run.store import parquet_bytes
 
 
@@ -24,12 +26,12 @@ def _csv(verdicts: pd.DataFrame) -> str:
     return safe.rename(columns=spreadsheet_cell).to_csv(index=False, lineterminator="\r\n")
 
 
-def write_outputs(run: str, judgement: Judgement, audit: str, depth: Any = None) -> pd.DataFrame:
+def write_outputs(run: str, judgement: Judgement, description: RunDescription, depth: Any = None) -> pd.DataFrame:
     """Returns the verdicts, with the summary in their `attrs`."""
-    verdicts = verdict_table(judgement)
+    verdicts, audit = verdict_table(judgement), description.audit
     reviewed = verdicts.sha256.isin(history.acknowledged_hashes(run)) & (verdicts.verdict == "flagged")
     verdicts.insert(list(verdicts).index("label"), "acknowledged", reviewed.astype(bool))
-    summary = summarise(judgement, verdicts, audit, history.changes_since_last(run, audit, verdicts))
+    summary = summarise(judgement, verdicts, description, history.changes_since_last(run, audit, verdicts))
     shown = judgement.judged if depth else judgement.judged[judgement.judged.flagged.astype(bool)]
     evidence = collect_evidence(run, judgement, shown.sort_values("score", ascending=False).index)
     table = parquet_bytes(pa.Table.from_pandas(verdicts, preserve_index=False))

@@ -31,7 +31,11 @@ def trigger_picture(arrays: Mapping[str, np.ndarray]) -> np.ndarray:
     """A patch on grey; any other trigger as its change to an image, amplified."""
     if "mask" in arrays:
         return 0.5 + (arrays["pattern"] - 0.5) * arrays["mask"] / max(arrays["mask"].max(), 1e-9)
-    change = arrays["offset"] if "offset" in arrays else arrays["after"][0].astype(float) - arrays["before"][0]
+    change = (
+        arrays["offset"]
+        if "offset" in arrays and "levels" not in arrays
+        else arrays["after"][0].astype(float) - arrays["before"][0]
+    )
     return 0.5 + change / max(2 * np.abs(change).max(), 1e-9)
 
 

@@ -9,8 +9,10 @@ from rich.text import Text
 
 from trojscan.base.settings import FORMAT_VERSION
 from trojscan.base.text import markdown_code, printable
-from trojscan.detector.reducer import Judgement, evaluation
+from trojscan.detector.evaluation import evaluation
+from trojscan.detector.judging import Judgement
 from trojscan.report.history import CHANGES
+from trojscan.run.description import RunDescription
 
 VERDICTS = ("flagged", "clear", "unscanned")
 _SHOWN = 10
@@ -28,16 +30,18 @@ def exit_status(verdicts: pd.DataFrame) -> int:
 
 
 def summarise(
-    judgement: Judgement, verdicts: pd.DataFrame, audit: str, changes: dict[str, Any] | None
+    judgement: Judgement, verdicts: pd.DataFrame, description: RunDescription, changes: dict[str, Any] | None
 ) -> dict[str, Any]:
     counts = {verdict: int((verdicts.verdict == verdict).sum()) for verdict in VERDICTS}
     possibly_clean = int(((verdicts.verdict != "unscanned") & (verdicts.label.fillna(0) == 0)).sum())
     return {
         "format_version": FORMAT_VERSION,
-        "audit": audit,
+        "audit": description.audit,
         "exit_status": exit_status(verdicts),
         "models": len(verdicts),
         "counts": counts | {"acknowledged": int(verdicts.acknowledged.sum())},
+        "excluded": description.excluded,
+        "other_files": description.other_files,
         "unscanned_by_cause": {str(cause): int(count) for cause, count in verdicts.cause.value_counts().items()},
         "detector": {
             "origin": judgement.origin,
@@ -63,6 +67,8 @@ def headline(summary: dict[str, Any]) -> list[str]:
         f"Judged by {detector['description']}. At its false-alarm rate of {100 * detector['false_alarm_rate']:g}%, "
         f"expect about {round(expected, None if expected >= 3 else 2):g} false alarms in this zoo.",
     ]
+    if summary["excluded"]:
+        lines.append(f"{summary['excluded']} file(s) were left out by --exclude.")
     if changes := summary["changes"]:
         listed = [f"{len(changes[kind])} {kind.replace('_', ' ')}" for kind in CHANGES if changes[kind]]
         lines.append(f"Since the audit of {changes['since'][:10]}: {', '.join(listed) or 'no change'}.")
