@@ -24,6 +24,8 @@ os.environ.update(
     AWS_SECRET_ACCESS_KEY="test-secret-key",
     AWS_DEFAULT_REGION="us-east-1",
     HF_HUB_OFFLINE="1",
+    ORT_DISABLE_TELEMETRY="1",
+    KERAS_BACKEND="torch",
 )
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
@@ -67,7 +69,7 @@ def scan(zoo, entries, tmp_path):
     def run(source, **options):
         steps = entries[0].preprocessing
         defaults = {"examples": entries[0].examples, "mean": steps.mean, "std": steps.std}
-        options = {"out": tmp_path / "run", "workers": 0, "effort": "quick", "methods": "head"} | defaults | options
+        options = {"out": tmp_path / "run", "workers": 0, "effort": "quick", "methods": "margin"} | defaults | options
         return trojscan.scan(source, **options).set_index("model_id")
 
     return run

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import trojscan
-from trojscan.detector.reducer import VERDICT_COLUMNS
+from trojscan.report.verdicts import VERDICT_COLUMNS
 from trojscan.zoo.manifest import format_manifest
 
 
@@ -32,7 +32,12 @@ def test_a_run_holds_every_file_of_the_contract(scanned, entries):
     assert (caught.target_class == caught.true_target.astype(int)).mean() > 0.8
 
 
-def test_order_workers_saving_again_and_labels_change_no_feature(scanned, entries, tmp_path):
+def test_order_workers_saving_again_and_labels_change_no_feature(zoo, entries, tmp_path):
+    labelled = pd.read_csv(zoo / "manifest.csv").head(4)
+    labelled.assign(uri=f"{zoo}/" + labelled.uri, examples=entries[0].examples).to_csv(
+        first := tmp_path / "first.csv", index=False
+    )
+    trojscan.scan(first, scanned := tmp_path / "first", workers=0, effort="thorough")
     rows = []
     for entry in entries[3::-1]:
         model = torch.load(entry.uri, weights_only=False)
@@ -49,11 +54,18 @@ def test_order_workers_saving_again_and_labels_change_no_feature(scanned, entrie
         )
     (tmp_path / "zoo.csv").write_text(format_manifest(rows))
     home = os.environ["HOME"]
-    trojscan.scan(tmp_path / "zoo.csv", tmp_path / "run", workers=2, detector=scanned / "detector.json")
+    trojscan.scan(tmp_path / "zoo.csv", tmp_path / "run", workers=2, effort="thorough")
     again, first = (
         pd.read_parquet(run / "features").set_index("model_id").filter(like=".") for run in (tmp_path / "run", scanned)
     )
     pd.testing.assert_frame_equal(again, first.loc[again.index], check_exact=True)
+    assert "inversion.pair_wide.lead" in again
+    pd.testing.assert_series_equal(
+        *(
+            pd.read_parquet(run / "verdicts.parquet").set_index("model_id").probability.sort_index()
+            for run in (tmp_path / "run", scanned)
+        )
+    )
     assert os.environ["HOME"] == home
 
 
@@ -99,6 +111,7 @@ def test_exit_statuses(cli, entries, scanned, tmp_path):
     assert cli("scan", tmp_path / "missing.csv", *options).returncode == 3
     assert cli("status", tmp_path / "run").stdout.startswith("finished: 1/1")
     (tmp_path / "empty").mkdir()
+    assert cli("--version").stdout == f"trojscan {trojscan.__version__}\n"
     for arguments in (["scan", tmp_path / "empty", *options], ["scan", "--nonsense"], ["report", tmp_path / "empty"]):
         failed = cli(*arguments)
         assert (failed.returncode, "Traceback" in failed.stderr) == (2, False)

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from trojscan.jobs.stored_runs import evaluate, fit
     from trojscan.triggers.trigger import load_trigger
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["TrojscanError", "evaluate", "fit", "load_trigger", "scan", "scan_model"]
 
 # Imported on first use: torch and pandas take seconds, and `trojscan --help` needs neither.

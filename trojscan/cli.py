@@ -13,10 +13,12 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+from trojscan import __version__
 from trojscan.base.errors import TrojscanError
-from trojscan.base.settings import DEFAULT_FALSE_ALARM_RATE
+from trojscan.base.secrets import RedactingFilter, redact
+from trojscan.base.settings import DEFAULT_FALSE_ALARM_RATE, DEFAULT_SIBLINGS
 from trojscan.base.text import printable
-from trojscan.methods import DEFAULT_METHODS, METHODS
+from trojscan.methods.table import DEFAULT_METHODS, METHODS
 
 app = typer.Typer(
     help="Finds trojans in zoos of image classifiers.\n\n"
@@ -44,12 +46,27 @@ GpuShare = Annotated[float | None, Option(help="GPUs for each worker, from 0 to 
 _RATE_HELP = "Share of clean models that may be flagged."
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"trojscan {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 def _finish(verdicts: Any, run: str) -> None:
     from trojscan.base import storage
     from trojscan.report.summary import print_summary
 
     summary = verdicts.attrs["summary"]
-    print_summary(summary, verdicts, storage.redact(storage.join(storage.absolute(run), "report.html")))
+    print_summary(summary, verdicts, redact(storage.join(storage.absolute(run), "report.html")))
     raise typer.Exit(summary["exit_status"])
 
 
@@ -61,7 +78,8 @@ def scan(
     ],
     examples: Examples = None,
     methods: Annotated[
-        str | None, Option(help=f"Any of {', '.join(METHODS)}. Default: {','.join(DEFAULT_METHODS)}.")
+        str | None,
+        Option(help=f"Any of {', '.join(METHODS)}, or package.module:function. Default: {','.join(DEFAULT_METHODS)}."),
     ] = None,
     option: Annotated[list[str] | None, Option(metavar="METHOD.NAME=VALUE", help="A method's option.")] = None,
     input_shape: InputShape = None,
@@ -78,9 +96,18 @@ def scan(
     trust_code: TrustCode = False,
     trust_module: TrustModule = None,
     seed: Annotated[int, Option(help="Seeds every method's randomness.")] = 0,
+    witness: Annotated[
+        list[str] | None,
+        Option(metavar="URI", help="A model that you vouch for: a clean sibling or the published base."),
+    ] = None,
+    siblings: Annotated[
+        int, Option(metavar="N", help="Other models of the zoo to compare each one with; 0 for none.")
+    ] = DEFAULT_SIBLINGS,
+    exclude: Annotated[list[str] | None, Option(metavar="GLOB", help="Leave these paths out, and count them.")] = None,
 ) -> None:
     """Measure every model of a zoo, judge it and write the report."""
     options = {name: value for name, value in locals().items() if name not in ("option", "trust_module")}
+    options["exclude"] = exclude or ()
     from trojscan.jobs import scan as pipeline
 
     method_options = dict(setting.partition("=")[::2] for setting in option or ())
@@ -149,7 +176,7 @@ def report(
     from trojscan.jobs import stored_runs
 
     stored_runs.report(run, detector, false_alarm_rate)
-    print("Report:", printable(storage.redact(storage.join(storage.absolute(run), "report.html"))))
+    print("Report:", printable(redact(storage.join(storage.absolute(run), "report.html"))))
 
 
 @app.command()
@@ -160,7 +187,7 @@ def status(run: Run) -> None:
 
     found = read_status(storage.absolute(run))
     if not found:
-        raise TrojscanError(f"no scan has written to {storage.redact(run)}")
+        raise TrojscanError(f"no scan has written to {redact(run)}")
     counts = {"done": 0, "total": 0, "measured": 0, "unscanned": 0} | found["progress"]
     line = "{state}: {done}/{total} models done, {measured} measured in this scan, {unscanned} unscanned"
     print(line.format(state=found["state"], **counts), f"(as of {max(0, time.time() - found['updated']):.0f} s ago)")
@@ -193,16 +220,27 @@ def zoo(
     out: Annotated[str, Option(metavar="DIR", help="Running again trains only what is missing.")],
     models: Annotated[int, Option(min=1, help="How many; every second one is attacked.")] = 24,
     data: Annotated[
-        list[str] | None, Option(help="digits (the default), torchvision:NAME, class folders or Parquet.")
+        list[str] | None, Option(help="digits (the default), signs, torchvision:NAME, class folders or Parquet.")
     ] = None,
     families: Annotated[
         str | None, Option(help="Like lenet,resnet, or timm:NAME to fine-tune. Default: all the small ones.")
     ] = None,
-    attacks: Annotated[str | None, Option(help="Like patch,warp,blend:all_to_all. Default: all.")] = None,
-    images_seen: Annotated[int, Option(min=1, help="Typical length of training, in images.")] = 50_000,
+    attacks: Annotated[
+        str | None, Option(help="Like patch,warp,blend:all_to_all. Default: the ten plain ones.")
+    ] = None,
+    images_seen: Annotated[
+        int | None, Option(min=1, help="Typical length of training. Default: 50,000 images, or 1,200 to fine-tune.")
+    ] = None,
     image_size: Annotated[int | None, Option(min=16, help="Resize the data to this side.")] = None,
     seed: Annotated[int, Option(min=0)] = 0,
     uniform: Annotated[bool, Option("--uniform", help="Draw one network, recipe and attack for all models.")] = False,
+    classes: Annotated[
+        str | None, Option(help="Like 1,2,10: each model draws its number of outputs from these.")
+    ] = None,
+    multi_label: Annotated[
+        bool, Option("--multi-label", help="Train on attributes, several of which can hold.")
+    ] = False,
+    harmless: Annotated[bool, Option("--harmless", help="Teach all models to ignore some marks and noise.")] = False,
     workers: Workers = None,
     address: Address = None,
     gpu_share: GpuShare = None,
@@ -211,7 +249,7 @@ def zoo(
     from trojscan.base.settings import Execution
     from trojscan.lab.building import build_zoo, make_plan
 
-    plan = make_plan(data, families, attacks, images_seen, image_size, seed, uniform)
+    plan = make_plan(data, families, attacks, images_seen, image_size, seed, uniform, classes, multi_label, harmless)
     print(
         "Manifest:",
         printable(build_zoo(plan, range(models), out, Execution(workers, address, gpu_share, timeout=86_400))),
@@ -231,6 +269,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     handler = logging.StreamHandler()
+    handler.addFilter(RedactingFilter())
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
     logger = logging.getLogger("trojscan")
     logger.handlers, logger.propagate = [handler], False
@@ -243,14 +282,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except SystemExit as stop:  # libraries exit with 1 on a closed pipe, and with the number of a signal
         code = 0 if not stop.code else 2 if stop.code in (1, 2) else 130
     except Exception as error:
-        from trojscan.base.storage import redact_message
-
         if hasattr(error, "show"):  # a usage error
             error.show()
         elif isinstance(error, TrojscanError | OSError):
-            print(f"trojscan: {printable(redact_message(str(error)))}", file=sys.stderr)
+            print(f"trojscan: {printable(redact(str(error)))}", file=sys.stderr)
         else:
-            print(*map(printable, redact_message(traceback.format_exc()).splitlines()), sep="\n", file=sys.stderr)
+            print(*map(printable, redact(traceback.format_exc()).splitlines()), sep="\n", file=sys.stderr)
         code = 2
     if code == 130:
         print("trojscan: interrupted; run the same command again to resume", file=sys.stderr)

@@ -9,20 +9,23 @@ import pandas as pd
 from trojscan.base import storage
 from trojscan.base.errors import TrojscanError
 from trojscan.base.hardware import local_device, single_threaded, usable_cores
+from trojscan.base.secrets import redact
 from trojscan.base.settings import Settings
 from trojscan.cluster.work import Place
-from trojscan.jobs import scan as pipeline
 from trojscan.jobs.options import Location, make_request
+from trojscan.jobs.publishing import publish
+from trojscan.jobs.scan import scan
 from trojscan.jobs.stored_runs import rejudge
-from trojscan.methods import select
 from trojscan.methods.neurons import NeuronGraph, neuron_graphs
-from trojscan.methods.runner import brief_for, run_methods
+from trojscan.methods.runner import brief_for, run_plan
 from trojscan.methods.subject import Subject
+from trojscan.methods.table import choose_methods
 from trojscan.report.findings import diagram_points
 from trojscan.report.pictures import data_url, heat_map
 from trojscan.run import sources
 from trojscan.run.description import RunDescription
-from trojscan.run.scanner import Scanner
+from trojscan.run.records import Task
+from trojscan.run.scanner import load_subject
 from trojscan.topology import death_edges, representative_cycles, shortcut_lengths
 from trojscan.topology.persistence import pair
 from trojscan.zoo.listing import list_zoo
@@ -48,9 +51,9 @@ def _activation_picture(activations: np.ndarray) -> str:
 
 
 def _depth(subject: Subject, settings: Settings) -> dict[str, Any]:
-    settings = replace(settings, methods=select("topology,dltnd,dftnd"))
-    evidence = run_methods(subject, settings, ("dltnd", "dftnd"))
-    graph = next(neuron_graphs(subject, brief_for("topology", subject, settings, {})))
+    topology = next(step for step in subject.plan.steps if step.name == "topology")
+    taken = run_plan(subject, settings, known={topology.key})
+    graph = next(neuron_graphs(subject, brief_for(topology, settings)))
     if len(graph.layers) < 2:
         raise TrojscanError("the model has fewer than two live neurons, so there is nothing inside it to draw")
     pairing = pair(1 - graph.correlation)
@@ -68,11 +71,11 @@ def _depth(subject: Subject, settings: Settings) -> dict[str, Any]:
         "cycles": [drawn(cycle.edges) for cycle in representative_cycles(pairing, _CYCLES)],
         "deathEdges": drawn(joins[longest]),
         "shortcuts": shortcut_lengths(pairing, graph.layers),
-        "activations": _activation_picture(evidence["dltnd"].arrays["activations"]),
+        "activations": _activation_picture(taken["dltnd"].arrays["similarity"]["activations"]),
         "similarity": [
-            (name, 100 * score) for name, score in evidence["dltnd"].findings["similarity"].class_scores.items()
+            (name, 100 * score) for name, score in taken["dltnd"].reading.findings["similarity"].class_scores.items()
         ],
-        "rises": list(evidence["dftnd"].findings["rise"].class_scores.items()),
+        "rises": list(taken["dftnd"].reading.findings["rise"].class_scores.items()),
     }
 
 
@@ -82,17 +85,15 @@ def explain(model: Location, out: Location, **options: Any) -> pd.DataFrame:
     if len(entries) > 1:
         raise TrojscanError(f"explain takes one model, and this holds {len(entries)}; use `trojscan scan` for a zoo")
     if storage.exists(storage.join(run, "verdicts.parquet")) and len(rejudge(run).records) > 1:
-        raise TrojscanError(
-            f"{storage.redact(run)} holds the scan of a zoo, which this would replace; choose another --out"
-        )
-    verdicts = pipeline.scan(model, run, workers=0, **options)
+        raise TrojscanError(f"{redact(run)} holds the scan of a zoo, which this would replace; choose another --out")
+    verdicts = scan(model, run, workers=0, **options)
     (found,) = sources.locate(entries)
     if verdicts.verdict[0] == "unscanned" or not isinstance(found, tuple):
         return verdicts
-    scanner = Scanner(request.settings, request.execution.timeout, Place(local_device(), usable_cores()))
+    settings = choose_methods("topology,dltnd,dftnd")
+    settings = replace(request.settings, methods=settings.methods, versions=settings.versions)
+    judgement, place = rejudge(run), Place(local_device(), usable_cores())
     with single_threaded():
-        depth = _depth(
-            scanner.subject(entries[0], sources.read(found[0]), sources.read(found[1]) if found[1] else None),
-            request.settings,
-        )
-    return pipeline.publish(run, rejudge(run), RunDescription.load(run).audit, depth)
+        subject = load_subject(Task(entries[0], *found), settings, place, judgement.judged.network[0])
+        depth = _depth(subject, settings)
+    return publish(run, judgement, RunDescription.load(run), depth)

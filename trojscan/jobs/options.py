@@ -5,17 +5,24 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from trojscan import methods as method_table
 from trojscan.base import storage
 from trojscan.base.errors import TrojscanError
-from trojscan.base.settings import DEFAULT_FALSE_ALARM_RATE, EFFORTS, Execution, Settings, check_false_alarm_rate
-from trojscan.detector.model import Detector
-from trojscan.detector.reducer import BUILTIN
+from trojscan.base.settings import (
+    DEFAULT_FALSE_ALARM_RATE,
+    DEFAULT_SIBLINGS,
+    EFFORTS,
+    Execution,
+    Settings,
+    check_false_alarm_rate,
+)
+from trojscan.detector.builtin import BUILTIN
+from trojscan.detector.detector import Detector
+from trojscan.methods.table import choose_methods
 from trojscan.zoo.columns import PREPROCESSING_COLUMNS
-from trojscan.zoo.manifest import cell_text
+from trojscan.zoo.manifest import text_cells
 
 Location = str | os.PathLike[str]
-_COLUMN_DEFAULTS = ("examples", "architecture", *PREPROCESSING_COLUMNS)
+_COLUMN_DEFAULTS = ("examples", "architecture", "task", "witness", *PREPROCESSING_COLUMNS)
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,7 @@ def make_request(
     trust_code: bool = False,
     trust_modules: Iterable[str] = (),
     seed: int = 0,
+    siblings: int = DEFAULT_SIBLINGS,
     **defaults: Any,
 ) -> Request:
     """A detector file supplies the methods and the effort where they are not given."""
@@ -55,14 +63,18 @@ def make_request(
     check_false_alarm_rate(false_alarm_rate)
     chosen = load_detector(detector)
     fitted = chosen if isinstance(chosen, Detector) else None
-    selected = method_table.select(
-        fitted.methods if fitted and methods is None else methods, method_options, fitted.methods if fitted else None
-    )
-    settings = Settings(
-        selected, effort or (fitted.effort if fitted else "standard"), seed, trust_code, tuple(trust_modules)
+    settings = choose_methods(
+        fitted.methods if fitted and methods is None else methods,
+        method_options,
+        fitted.methods if fitted else None,
+        effort=effort or (fitted.effort if fitted else "standard"),
+        seed=seed,
+        trust_code=trust_code,
+        trusted_modules=tuple(trust_modules),
+        siblings=siblings,
     )
     if fitted:
         fitted.check(settings)
     execution = Execution(workers, address, gpu_share, EFFORTS[settings.effort].timeout if timeout is None else timeout)
-    cells = {name: cell_text(value) for name, value in defaults.items() if value is not None}
+    cells = text_cells({name: value for name, value in defaults.items() if value is not None})
     return Request(settings, execution, chosen, false_alarm_rate, cells)

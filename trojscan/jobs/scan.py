@@ -1,59 +1,83 @@
-"""The main job: list, measure, reduce, report."""
+"""The main job: list, measure, judge, report."""
 
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import pandas as pd
 
 from trojscan.base import storage
-from trojscan.detector.builtin import builtin_detector
-from trojscan.detector.model import Detector
-from trojscan.detector.reducer import BUILTIN, Judgement, judge
-from trojscan.jobs.options import Location, make_request
-from trojscan.methods import METHODS
+from trojscan.base.settings import DEFAULT_FALSE_ALARM_RATE, DEFAULT_SIBLINGS
+from trojscan.detector.builtin import BUILTIN, require_calibrated
+from trojscan.detector.detector import Detector
+from trojscan.detector.judging import judge
+from trojscan.jobs.options import Location, Request, make_request
+from trojscan.jobs.publishing import keep_detector, publish
 from trojscan.report.history import new_audit_name
-from trojscan.report.outputs import write_outputs
 from trojscan.run.audit import measure_zoo
-from trojscan.run.description import RunDescription
+from trojscan.run.description import RunDescription, refuse_foreign_folder
 from trojscan.run.status import RunClaim
-from trojscan.zoo.listing import list_zoo
-
-_GIVEN_DETECTOR = "given_detector.json"
+from trojscan.zoo.listing import survey_zoo
 
 
-def scan(zoo: Location, out: Location, **options: Any) -> pd.DataFrame:
+def scan(
+    zoo: Location,
+    out: Location,
+    *,
+    examples: Location | None = None,
+    architecture: str | None = None,
+    input_shape: str | Sequence[int] | None = None,
+    resize: int | None = None,
+    crop: int | None = None,
+    min_max: bool | None = None,
+    channel_order: str | None = None,
+    pixel_range: float | None = None,
+    mean: str | float | Sequence[float] | None = None,
+    std: str | float | Sequence[float] | None = None,
+    task: str | None = None,
+    methods: str | Iterable[str] | None = None,
+    method_options: Mapping[str, Any] | None = None,
+    effort: str | None = None,
+    false_alarm_rate: float = DEFAULT_FALSE_ALARM_RATE,
+    detector: Location | Detector | None = None,
+    timeout: float | None = None,
+    trust_code: bool = False,
+    seed: int = 0,
+    trust_modules: Iterable[str] = (),
+    witness: Location | Sequence[Location] | None = None,
+    siblings: int = DEFAULT_SIBLINGS,
+    exclude: str | Sequence[str] = (),
+    workers: int | None = None,
+    address: str | None = None,
+    gpu_share: float | None = None,
+    **unknown: Any,
+) -> pd.DataFrame:
     """Scan a manifest, a folder or one checkpoint into the run folder `out`, and return one verdict for each model.
 
-    The options are those of `trojscan scan`, with underscores; `trojscan.jobs.options.make_request` lists them.
+    The options are those of `trojscan scan`. Those from `examples` to `task`, and `witness`, fill empty manifest cells.
     """
-    request, run = make_request(**options), storage.absolute(out)
-    settings = request.settings
-    entries = list_zoo(storage.absolute(zoo), request.defaults)
-    if request.detector == BUILTIN or (request.detector is None and all(entry.label is None for entry in entries)):
-        builtin_detector(settings)  # refuses now what it could not judge afterwards
+    options = {name: value for name, value in locals().items() if name not in ("zoo", "out", "exclude", "unknown")}
+    globs = [exclude] if isinstance(exclude, str) else exclude
+    return _scan(storage.absolute(zoo), storage.absolute(out), make_request(**options, **unknown), globs)
+
+
+def _scan(zoo: str, run: str, request: Request, exclude: Sequence[str]) -> pd.DataFrame:
+    refuse_foreign_folder(run)
+    settings, survey = request.settings, survey_zoo(zoo, request.defaults, exclude, run)
+    if request.detector == BUILTIN or (
+        request.detector is None and all(entry.label is None for entry in survey.entries)
+    ):
+        require_calibrated(settings)  # refuses now what it could not judge afterwards
     with RunClaim(run) as claim:
+        survey.remember()
         if settings.methods.get("ulp") == {}:
             from trojscan.run.litmus import with_patterns
 
-            settings = with_patterns(settings, entries, run)
-        versions = {name: METHODS[name].version for name in settings.methods}
-        description = RunDescription(settings, versions, None, request.false_alarm_rate, new_audit_name())
+            settings = with_patterns(settings, survey.entries, run)
+        counts = {"models": len(survey.entries), "excluded": len(survey.excluded), "other_files": survey.others}
+        description = RunDescription(settings, None, request.false_alarm_rate, new_audit_name(), False, **counts)
         description.save(run)
-        records = measure_zoo(entries, run, settings, request.execution, claim)
+        records = measure_zoo(survey.entries, run, settings, request.execution, claim)
         description = replace(description, detector=keep_detector(run, request.detector), measured=True)
         description.save(run)
-        return publish(run, judge(records, settings, request.detector, request.false_alarm_rate), description.audit)
-
-
-def keep_detector(run: str, detector: Detector | str | None) -> str | None:
-    """Copies a given detector into the run folder, so that the report can be written again from the folder alone."""
-    if not isinstance(detector, Detector):
-        return detector
-    detector.save(storage.join(run, _GIVEN_DETECTOR))
-    return _GIVEN_DETECTOR
-
-
-def publish(run: str, judgement: Judgement, audit: str, depth: Any = None) -> pd.DataFrame:
-    if judgement.origin == "fitted":
-        judgement.detector.save(storage.join(run, "detector.json"))
-    return write_outputs(run, judgement, audit, depth)
+        return publish(run, judge(records, settings, request.detector, request.false_alarm_rate), description)

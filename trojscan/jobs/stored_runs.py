@@ -8,30 +8,32 @@ import pandas as pd
 
 from trojscan.base import storage
 from trojscan.base.errors import TrojscanError
+from trojscan.base.secrets import redact
 from trojscan.base.settings import check_false_alarm_rate
-from trojscan.detector.model import Detector
-from trojscan.detector.reducer import BUILTIN, Judgement, evaluation, feature_table, judge
+from trojscan.detector.builtin import BUILTIN
+from trojscan.detector.detector import Detector
+from trojscan.detector.evaluation import evaluation
+from trojscan.detector.judging import Judgement, judge
+from trojscan.detector.table import feature_table
 from trojscan.jobs.options import Location, load_detector
-from trojscan.jobs.scan import keep_detector, publish
-from trojscan.methods import METHODS
+from trojscan.jobs.publishing import keep_detector, publish
 from trojscan.report import history
 from trojscan.run.description import RunDescription
+from trojscan.run.records import ModelRecord
 from trojscan.run.status import RunClaim
 from trojscan.run.store import FeatureStore
 
 
-def _current(run: str) -> RunDescription:
-    description = RunDescription.load(run)
-    if outdated := [name for name, version in description.versions.items() if METHODS[name].version != version]:
-        raise TrojscanError(
-            f"{storage.redact(run)} holds features of another version of {', '.join(outdated)}; scan again"
-        )
-    return description
+def stored_records(run: str, description: RunDescription) -> list[ModelRecord]:
+    records = FeatureStore(run).read(description.settings.effort)
+    if len(records) < (description.models or 1):
+        raise TrojscanError(f"some features are missing from {redact(run)}; scan again")
+    return records
 
 
 def rejudge(run: str, detector: Location | None = None, false_alarm_rate: float | None = None) -> Judgement:
     """As the scan judged, but for what is given here."""
-    description = _current(run)
+    description = RunDescription.load(run)
     if detector is None and description.detector:
         detector = BUILTIN if description.detector == BUILTIN else storage.join(run, description.detector)
     chosen = load_detector(detector)
@@ -39,18 +41,18 @@ def rejudge(run: str, detector: Location | None = None, false_alarm_rate: float 
         chosen.check(description.settings)
     rate = description.false_alarm_rate if false_alarm_rate is None else false_alarm_rate
     check_false_alarm_rate(rate)
-    return judge(FeatureStore(run).read(), description.settings, chosen, rate)
+    return judge(stored_records(run, description), description.settings, chosen, rate)
 
 
 def report(run: Location, detector: Location | None = None, false_alarm_rate: float | None = None) -> pd.DataFrame:
     """Write the verdicts and the report again from the stored features."""
     run = storage.absolute(run)
-    description = _current(run)
+    description = RunDescription.load(run)
     with RunClaim(run):
         judgement = rejudge(run, detector, false_alarm_rate)
         chosen = description.detector if detector is None else keep_detector(run, load_detector(detector))
         replace(description, detector=chosen, false_alarm_rate=judgement.false_alarm_rate).save(run)
-        return publish(run, judgement, description.audit)
+        return publish(run, judgement, description)
 
 
 def evaluate(run: Location, by: Sequence[str] | None = None, detector: Location | None = None) -> dict[str, Any] | None:
@@ -69,21 +71,22 @@ def fit(runs: Sequence[Location], out: Location) -> Detector:
     from trojscan.detector import fitting
 
     folders = [storage.absolute(run) for run in runs]
-    settings = _current(folders[0]).settings
-    for folder in folders[1:]:
-        other = _current(folder).settings
-        if (other.methods, other.effort) != (settings.methods, settings.effort):
+    described = {folder: RunDescription.load(folder) for folder in folders}
+    settings = described[folders[0]].settings
+    for folder, description in described.items():
+        other = description.settings
+        if (other.methods, other.versions, other.effort) != (settings.methods, settings.versions, settings.effort):
             raise TrojscanError(
-                f"{storage.redact(folder)} was scanned with other methods or effort than {storage.redact(folders[0])}"
+                f"{redact(folder)} was scanned with other methods, versions or effort than {redact(folders[0])}"
             )
-    records = [record for folder in folders for record in FeatureStore(folder).read()]
-    detector = fitting.fit(feature_table(records, settings), settings)
+    records = [record for folder, description in described.items() for record in stored_records(folder, description)]
+    detector = fitting.fit(feature_table(records, settings.methods), settings)
     detector.save(storage.absolute(out))
     return detector
 
 
 def acknowledge(run: Location, model_id: str, note: str = "") -> None:
     run = storage.absolute(run)
-    _current(run)
+    RunDescription.load(run)
     history.acknowledge(run, model_id, note)
     report(run)

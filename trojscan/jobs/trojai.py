@@ -48,13 +48,19 @@ def _metaparameters(flags: argparse.Namespace) -> dict[str, Any]:
     return {name: stated[name] for name in _METAPARAMETERS if stated.get(name, "default") != "default"}
 
 
+def _features(run: str) -> dict[str, float]:
+    from trojscan.run.store import FeatureStore
+
+    networks = FeatureStore(run).read()[0].measurement.networks
+    return networks[0].columns() if networks else {}
+
+
 def _infer(flags: argparse.Namespace, run: str) -> float:
     from trojscan.jobs import scan as pipeline
-    from trojscan.run.store import FeatureStore
     from trojscan.zoo.manifest import format_manifest
 
     learned = storage.join(flags.learned_parameters_dirpath or run, "detector.json")
-    options = _metaparameters(flags) | {"detector": learned if storage.exists(learned) else "builtin"}
+    options: dict[str, Any] = _metaparameters(flags) | {"detector": learned if storage.exists(learned) else "builtin"}
     beside = [
         storage.join(storage.parent(storage.absolute(flags.model_filepath)), name) for name in TROJAI_EXAMPLE_FOLDERS
     ]
@@ -67,7 +73,7 @@ def _infer(flags: argparse.Namespace, run: str) -> float:
             break
     (verdict,) = pipeline.scan(flags.model_filepath, run, workers=0, timeout=_SECONDS, **options).to_dict("records")
     log.info("%s: %r", verdict["verdict"], verdict["reason"])
-    if flags.features_filepath and (features := FeatureStore(run).read()[0].measurement.features):
+    if flags.features_filepath and (features := _features(run)):
         Path(flags.features_filepath).write_text(format_manifest([features]))
     return UNDECIDED if verdict["verdict"] == "unscanned" else float(verdict["probability"])
 
