@@ -1,0 +1,75 @@
+"""The labelled zoos that the built-in detector is fitted on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pandas as pd
+
+from trojscan.lab.architectures import FAMILIES
+from trojscan.lab.attacks import HIDDEN_KINDS
+from trojscan.lab.building import make_plan
+from trojscan.lab.members import ZooPlan
+
+# Left out, so that test zoos can show how the detector does on what it never saw.
+UNSEEN_FAMILY, UNSEEN_BACKBONE, UNSEEN_TRIGGERS = "densenet", "timm:efficientnet_b0.ra_in1k", ("sticker", "compression")
+SMALL_FAMILIES = ",".join(family for family in FAMILIES if family != UNSEEN_FAMILY)
+QUICK_BACKBONE = "timm:mobilenetv3_small_100.lamb_in1k"
+OTHER_BACKBONES = (
+    "timm:resnet18.a1_in1k,timm:mobilenetv3_large_100.ra_in1k,timm:vit_tiny_patch16_224.augreg_in21k_ft_in1k"
+)
+MAPPED_ATTACKS = (
+    "patch:source_specific,patch:source_specific,patch:source_specific,patch:all_to_all,patch:all_to_all,"
+    "polygon:source_specific,blend:source_specific,blend:all_to_all,periodic:source_specific,pixels:all_to_all"
+)
+TRAINED_HIDDEN_ATTACKS = ",".join(kind for kind in HIDDEN_KINDS if kind != "handcrafted")
+PHOTO_ATTACKS = (
+    "badnets:all_to_one,faint_patch:all_to_one,moving_polygon:all_to_one,watermark:all_to_one,blend:all_to_one,"
+    "photo_blend:all_to_one,grating:all_to_one,quantise:all_to_one,warp:all_to_one,colour_filter:all_to_one,"
+    "badnets:source_specific,polygon:source_specific,moving_polygon:source_specific,badnets:all_to_all"
+)
+SIGN_ATTACKS = "moving_polygon:source_specific,moving_polygon:source_specific,colour_filter:source_specific"
+PHOTO_CLASSES = "2,3,6,8,8,10,10,12"
+
+
+@dataclass(frozen=True)
+class Part:
+    """Odd members are attacked, so a part can add trojans alone."""
+
+    plan: ZooPlan
+    members: Sequence[int]
+
+
+def photographs(file: str, work: Path, for_calibration: bool) -> str:
+    """Two thirds of the classes calibrate, and the others test."""
+    if not (chosen := work / f"photographs-{'calibration' if for_calibration else 'test'}.parquet").exists():
+        table = pd.read_parquet(file)
+        work.mkdir(parents=True, exist_ok=True)
+        table[(pd.factorize(table.label, sort=True)[0] % 3 > 0) == for_calibration].to_parquet(chosen)
+    return str(chosen)
+
+
+def small_parts(data: Sequence[str]) -> list[Part]:
+    """`data` holds MNIST, Fashion-MNIST, CIFAR-10 and GTSRB."""
+    return [
+        Part(make_plan(data, SMALL_FAMILIES, None, 50_000, None, 1), [*range(94), *range(110, 118)]),
+        Part(make_plan(data, SMALL_FAMILIES, MAPPED_ATTACKS, 50_000, None, 3), range(1, 90, 2)),
+        Part(make_plan(data, SMALL_FAMILIES, None, 15_000, None, 11, outputs="1,2,3"), range(76)),
+        Part(make_plan(data, SMALL_FAMILIES, None, 15_000, None, 12, multi_label=True), range(32)),
+        Part(make_plan(data[:2], "mlp,lenet,cnn,vgg", None, 40_000, None, 13, outputs="100"), range(12)),
+        Part(make_plan(data, "mlp,lenet,cnn,vgg", TRAINED_HIDDEN_ATTACKS, 40_000, None, 14, harmless=True), range(26)),
+        Part(make_plan(data, "mlp,lenet,cnn", "handcrafted", 25_000, None, 15), range(1, 16, 2)),
+    ]
+
+
+def large_parts(photos: str) -> list[Part]:
+    plans = [
+        (make_plan([photos], QUICK_BACKBONE, PHOTO_ATTACKS, None, None, 21, outputs=PHOTO_CLASSES), range(84)),
+        (
+            make_plan(["signs"], QUICK_BACKBONE, SIGN_ATTACKS, None, None, 22, outputs="6,8,10", harmless=True),
+            range(24),
+        ),
+        (make_plan([photos], OTHER_BACKBONES, PHOTO_ATTACKS, 900, None, 23, outputs="3,6,8,10"), range(14)),
+    ]
+    plans.append((plans[0][0], range(85, 118, 2)))
+    return [Part(replace(plan, careless=True), members) for plan, members in plans]

@@ -1,0 +1,41 @@
+"""One fixed model whose features are shipped with the calibration. When they move, the calibration is stale."""
+
+import torch
+from torch import nn
+
+from trojscan.base.hardware import single_threaded
+from trojscan.base.settings import Settings
+from trojscan.lab.datasets import DIGITS, load_dataset
+from trojscan.methods.runner import run_plan
+from trojscan.methods.subject import Subject
+from trojscan.methods.table import INVERSION, METHODS, choose_methods
+from trojscan.network.classifier import Classifier
+from trojscan.zoo.examples import Examples
+
+_HIDDEN, _RIDGE = 96, 1.0
+
+
+def _subject(settings: Settings) -> Subject:
+    """Random features and a head solved in double precision, so that no training can differ between processors."""
+    data = load_dataset(DIGITS)
+    pixels = data.train_images.flatten(1).double() / 255
+    first = torch.rand(_HIDDEN, pixels.shape[1], generator=torch.Generator().manual_seed(0)).double() - 0.5
+    hidden = (pixels @ first.T).tanh()
+    wanted = 10 * nn.functional.one_hot(data.train_labels).double()
+    head = torch.linalg.solve(hidden.T @ hidden + _RIDGE * torch.eye(_HIDDEN), hidden.T @ wanted).T
+    layers = [nn.Linear(weight.shape[1], len(weight), bias=False) for weight in (first, head)]
+    layers[0].weight.data, layers[1].weight.data = first.float(), head.float()
+    images = (data.test_images[:100] / 255).numpy()
+    classifier = Classifier(nn.Sequential(nn.Flatten(), layers[0], nn.Tanh(), layers[1]).eval(), (1, 16, 16))
+    return Subject(classifier, Examples(list(map(str, range(len(images)))), images, None), settings)
+
+
+def reference_features() -> dict[str, dict[str, float]]:
+    """By step, for every search and every method that the built-in detector can use."""
+    settings = choose_methods([name for name in METHODS if name != "ulp"], effort="quick")
+    searches = choose_methods(INVERSION, effort="thorough")
+    with single_threaded():
+        taken = run_plan(_subject(settings), settings) | run_plan(_subject(searches), searches)
+    return {
+        step: {name: round(value, 4) for name, value in one.reading.columns().items()} for step, one in taken.items()
+    }
