@@ -23,8 +23,20 @@ def test_proposition_1():
     assert distance == pytest.approx(0.45534, abs=1e-5)
 
 
-def test_theorem_1s_sample_size():
-    assert topology.sample_size(0.1, 0.05, neurons=100, models=10) == np.ceil(1600 * np.log(10 * 100**2 / 0.05))
+def test_theorem_1s_sample_size_bounds_the_error_of_a_diagram():
+    rng = np.random.default_rng(0)
+    population = rng.choice([0.8, 1.0], (50, 6)) * np.where(rng.random((50, 6)) < 0.5, 1, -1)
+
+    def errors(samples):
+        exact, *drawn = (
+            topology.diagrams(1 - topology.correlation_matrix(rows, "cosine")[0])
+            for rows in (population, *(rng.choice(population, samples) for _ in range(20)))
+        )
+        return np.array([max(map(topology.bottleneck_distance, exact, found)) for found in drawn])
+
+    enough = topology.sample_size(0.1, 0.05, 6, 1, 1.0, 0.64)
+    assert errors(enough).max() < 0.1 < np.median(errors(enough // 2000))
+    assert topology.sample_size(0.05, 0.05, 6) == pytest.approx(4 * topology.sample_size(0.1, 0.05, 6), rel=1e-3)
     with pytest.raises(ValueError, match="positive"):
         topology.sample_size(0, 0.05, 100)
 

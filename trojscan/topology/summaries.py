@@ -4,6 +4,8 @@ import math
 
 import numpy as np
 
+from trojscan.base.errors import TrojscanError
+
 
 def _finite(diagram: np.ndarray) -> np.ndarray:
     return diagram[np.isfinite(diagram[:, 1])]
@@ -29,7 +31,10 @@ def summarise(diagram: np.ndarray) -> dict[str, float]:
 
 def bottleneck_distance(first: np.ndarray, second: np.ndarray) -> float:
     """Between two diagrams of one dimension, to a relative error of one in a million."""
-    from gudhi.hera import bottleneck_distance as hera
+    try:
+        from gudhi.hera import bottleneck_distance as hera
+    except ImportError:
+        raise TrojscanError("bottleneck_distance needs gudhi: install trojscan[topology]") from None
 
     return float(hera(np.asarray(first, float).reshape(-1, 2), np.asarray(second, float).reshape(-1, 2), 1e-6))
 
