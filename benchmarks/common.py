@@ -37,7 +37,7 @@ def labelled(manifest: str | Path) -> pd.DataFrame:
 
 
 def mixed_zoo(arguments: argparse.Namespace) -> pd.DataFrame:
-    """The test zoo, which has other seeds than the calibration zoo and one more architecture family."""
+    """Small models with other seeds than the calibration zoo's, and one more architecture family."""
     for seed, attacks, members in PARTS:
         plan = make_plan(arguments.data, None, attacks, 50_000, None, seed)
         manifest = build_zoo(plan, members, str(arguments.work / "zoo"), Execution(arguments.workers))
@@ -75,7 +75,7 @@ def report(name: str, run: Path, verdicts: pd.DataFrame, groups: Iterable[str] =
     for column in groups:
         for value, found in figures_by(judged, verdicts[column]).items():
             show(f"  {value}", found)
-    aimed = verdicts[(verdicts.verdict == "flagged") & (verdicts.true_target != "")]
+    aimed = verdicts[(verdicts.verdict == "flagged") & (verdicts.true_target.fillna("") != "")]
     costs = {
         "unscanned": int((verdicts.verdict == "unscanned").sum()),
         "right target": f"{(aimed.target_class == aimed.true_target.astype(float)).sum()}/{len(aimed)}",

@@ -1,45 +1,76 @@
-"""How well the built-in detector does on small models that it was neither fitted nor tuned on. Every step resumes."""
+"""How well the built-in detector does on models that it was neither fitted nor tuned on. Every step resumes."""
 
+import argparse
 from pathlib import Path
 
-from common import DETECTION_COLUMNS, header, labelled, mixed_zoo, report, scan, show, zoo_arguments
+import pandas as pd
+from common import DETECTION_COLUMNS, header, labelled, report, scan
 
-import trojscan
-from trojscan.detector.metrics import figures
-from trojscan.jobs.stored_runs import rejudge
+from trojscan.base.settings import Execution
+from trojscan.lab import calibration_zoos as known
+from trojscan.lab.building import build_zoo, make_plan
+from trojscan.lab.calibration_zoos import Part
 
-SCANS = ("standard", "no-examples", "quick", "thorough")
-THOROUGH_MODELS = 48  # the last of the zoo, which hold most of its hard trojans
+SCANS = {
+    "standard": {},
+    "alone": {"siblings": 0},
+    "quick": {"effort": "quick"},
+    "thorough": {"effort": "thorough"},
+    "no-examples": {},
+}
+PHOTO_ATTACKS = ",".join([known.PHOTO_ATTACKS, *(f"{kind}:all_to_one" for kind in 2 * known.UNSEEN_TRIGGERS)])
+
+
+def test_zoos(data: list[str], photos: str) -> dict[str, list[Part]]:
+    """Other seeds than the calibration's and, at 224 pixels, other classes, one more backbone and two more triggers."""
+    quick, backbone = "mlp,lenet,cnn,vgg", known.QUICK_BACKBONE
+    signs = make_plan(["signs"], backbone, known.SIGN_ATTACKS, None, None, 122, outputs="6,8,10", harmless=True)
+    return {
+        "few": [Part(make_plan(data, None, None, 15_000, None, 111, outputs="1,2,3"), range(48))],
+        "multi-label": [Part(make_plan(data, None, None, 15_000, None, 112, multi_label=True), range(24))],
+        "hidden": [
+            Part(make_plan(data, quick, known.TRAINED_HIDDEN_ATTACKS, 40_000, None, 114, harmless=True), range(24)),
+            Part(make_plan(data, "mlp,lenet,cnn", "handcrafted", 25_000, None, 115), range(1, 10, 2)),
+        ],
+        "photographs": [
+            Part(make_plan([photos], backbone, PHOTO_ATTACKS, None, None, 121, outputs="6,8,10"), range(32)),
+            Part(make_plan([photos], known.UNSEEN_BACKBONE, PHOTO_ATTACKS, 800, None, 123, outputs="6,8"), range(4)),
+        ],
+        "signs": [Part(signs, range(16))],
+    }
+
+
+def trained(parts: list[Part], folder: Path, workers: int | None) -> pd.DataFrame:
+    manifests = [build_zoo(part.plan, part.members, str(folder), Execution(workers)) for part in parts]
+    return labelled(manifests[-1])
 
 
 def main() -> None:
-    parser = zoo_arguments(__doc__)
-    parser.add_argument("--scans", nargs="*", choices=SCANS, default=SCANS)
-    parser.add_argument("--public", type=Path, help="a manifest of other people's checkpoints, whose code you trust")
-    parser.add_argument("--fit-on", type=Path, help="a labelled manifest to fit a detector on, for the test zoo")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("zoos", nargs="+", help="labelled manifests, or few, multi-label, hidden, photographs, signs")
+    parser.add_argument("--work", type=lambda path: Path(path).resolve(), required=True)
+    parser.add_argument("--data", nargs=4, help="MNIST, Fashion-MNIST, CIFAR-10 and GTSRB at 32 pixels")
+    parser.add_argument("--photographs", help="a Parquet file of 45 classes at 224 pixels")
+    parser.add_argument("--scans", nargs="*", choices=SCANS, default=["standard"])
+    parser.add_argument("--by", nargs="*", default=["attack"], help="manifest columns")
+    parser.add_argument("--workers", type=int)
     arguments = parser.parse_args()
-    work, workers, models = arguments.work, arguments.workers, mixed_zoo(arguments)
+    work, workers = arguments.work, arguments.workers
     header(*DETECTION_COLUMNS)
-    if "standard" in arguments.scans or arguments.fit_on:
-        report("standard", work / "standard", scan(models, work / "standard", workers), ["attack", "family", "dataset"])
-    if "no-examples" in arguments.scans:
-        report(
-            "no examples", work / "no-examples", scan(models.drop(columns="examples"), work / "no-examples", workers)
-        )
-    if "quick" in arguments.scans:
-        report("quick", work / "quick", scan(models, work / "quick", workers, effort="quick"))
-    if "thorough" in arguments.scans:
-        chosen = models.tail(THOROUGH_MODELS)
-        report("thorough", work / "thorough", scan(chosen, work / "thorough", workers, effort="thorough"))
-        if "standard" in arguments.scans:
-            judged = rejudge(str(work / "standard")).judged
-            show("standard, on the same models", figures(judged[judged.index.isin(chosen.index)]))
-    if arguments.public:
-        report("public", work / "public", scan(labelled(arguments.public), work / "public", workers, trust_code=True))
-    if arguments.fit_on:
-        report("fitting zoo", work / "fit", scan(labelled(arguments.fit_on), work / "fit", workers), ["attack"])
-        trojscan.fit([work / "fit"], detector := work / "fitted.json")
-        show("fitted there, applied to the test zoo", figures(rejudge(str(work / "standard"), detector).judged))
+    for zoo in arguments.zoos:
+        if Path(zoo).is_file():
+            name, models = Path(zoo).resolve().parent.name, labelled(zoo)
+        else:
+            photos = known.photographs(arguments.photographs, work, for_calibration=False)
+            parts = test_zoos(arguments.data, photos)[zoo]
+            name, models = zoo, trained(parts, work / "zoos" / zoo, workers)
+        for kind in arguments.scans:
+            # Scans with examples share a run folder, so that each measures only what it adds.
+            run, table = work / name, models
+            if kind == "no-examples":
+                run, table = work / f"{name}-{kind}", models.drop(columns="examples")
+            verdicts = scan(table, run, workers, **SCANS[kind])
+            report(f"{name}, {kind}", run, verdicts, [column for column in arguments.by if column in verdicts])
 
 
 if __name__ == "__main__":

@@ -9,15 +9,15 @@ import torch
 from matplotlib.figure import Figure
 
 from trojscan.base.hardware import single_threaded
-from trojscan.base.settings import Settings
 from trojscan.lab.architectures import resnet
 from trojscan.lab.attacks import Attack
 from trojscan.lab.datasets import Dataset, load_dataset
 from trojscan.lab.training import Recipe, train
-from trojscan.methods import select
-from trojscan.methods.runner import run_methods
+from trojscan.methods.runner import run_plan
 from trojscan.methods.subject import Subject
+from trojscan.methods.table import choose_methods
 from trojscan.network.classifier import Classifier
+from trojscan.triggers.trigger import Trigger
 from trojscan.zoo.entry import Preprocessing
 from trojscan.zoo.examples import Examples
 
@@ -39,18 +39,18 @@ def _subject(patch: Patch, data: Dataset, folder: Path) -> Subject:
     torch.manual_seed(0)
     model = resnet(SHAPE, data.classes, RECIPE.width)
     if not (file := folder / "{}-{}-{}.pt".format(*patch)).exists():
-        attack = Attack("patch", "all_to_one", _trigger(*patch), data.classes, 4, 0, 0.1, False)
+        attack = Attack("patch", "all_to_one", Trigger.from_arrays(_trigger(*patch)), data.classes, 4, 0, 0.1, False)
         train(model, data, RECIPE, None if patch == CLEAN else attack)
         torch.save(model.state_dict(), file)
     model.load_state_dict(torch.load(file))
-    classifier = Classifier(model.eval(), SHAPE, Preprocessing(mean=(data.mean,), std=(data.std,)))
+    classifier = Classifier(model.eval(), SHAPE, Preprocessing(mean=data.mean, std=data.std))
     examples = Examples(list(map(str, range(100))), (data.test_images[:100] / 255).numpy(), None)
-    return Subject(classifier, examples, Settings(select("dftnd")))
+    return Subject(classifier, examples, choose_methods("dftnd"))
 
 
 def _recovered(subject: Subject, **options: object) -> dict[str, np.ndarray]:
-    settings = Settings(select("dftnd", {f"dftnd.{name}": value for name, value in options.items()}))
-    return run_methods(subject, settings, ["dftnd"])["dftnd"].arrays_of("rise")
+    settings = choose_methods("dftnd", {f"dftnd.{name}": value for name, value in options.items()})
+    return run_plan(subject, settings)["dftnd"].arrays["rise"]
 
 
 def _save(rows: dict[str, list[dict[str, np.ndarray]]], titles: list[str], file: Path) -> None:

@@ -11,12 +11,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from sklearn.metrics import roc_curve
 
-from trojscan.base.settings import Settings
 from trojscan.detector.builtin import builtin_detector
 from trojscan.detector.metrics import auc
-from trojscan.detector.reducer import feature_table
 from trojscan.jobs.stored_runs import rejudge
-from trojscan.methods import select
+from trojscan.methods.table import choose_methods
 
 PATCHES = ("patch", "pixels", "polygon", "moving_patch", "clean_label")
 CLEAN_MODELS = 30
@@ -33,8 +31,8 @@ def _scan(arguments: Namespace, name: str, method: str, effort: str = "standard"
     verdicts = scan(
         _models(arguments), run, arguments.workers, methods=[method, "head"], method_options=named, effort=effort
     )
-    settings = Settings(select(method), effort)
-    judged = builtin_detector(settings).judge(feature_table(rejudge(str(run)).records, settings), 0.05)
+    table = rejudge(str(run)).table
+    judged = builtin_detector(choose_methods(method, effort=effort)).judge(table, 0.05).set_index(table.facts.record)
     return verdicts.join(judged.score.rename("builtin_score"), how="inner").astype({"label": int})
 
 
@@ -60,7 +58,9 @@ def _target_labels(verdicts: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
     pairs = [
         (model.label == 1 and int(name) == float(model.true_target), score)
         for model in verdicts.itertuples()
-        for name, score in json.loads(model.details)["dltnd"]["findings"]["similarity"]["class_scores"].items()
+        for name, score in json.loads(model.details)["networks"][0]["readings"]["dltnd"]["findings"]["similarity"][
+            "class_scores"
+        ].items()
     ]
     return tuple(np.transpose(pairs))
 

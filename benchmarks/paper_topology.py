@@ -18,14 +18,14 @@ from trojscan.base.hardware import single_threaded
 from trojscan.base.settings import Execution
 from trojscan.detector import fitting
 from trojscan.detector.builtin import builtin_detector
+from trojscan.detector.fusion import probability
 from trojscan.detector.metrics import auc
-from trojscan.detector.reducer import feature_table
 from trojscan.jobs.stored_runs import rejudge
 from trojscan.lab.building import build_zoo, make_plan
 from trojscan.lab.datasets import Dataset, load_dataset
 from trojscan.loading.checkpoints import load_checkpoint
-from trojscan.methods import DEFAULT_METHODS
 from trojscan.methods.neurons import choose_neurons, correlate
+from trojscan.methods.table import DEFAULT_METHODS
 from trojscan.network.classifier import Classifier
 from trojscan.run.litmus import fold_of_each
 from trojscan.topology.persistence import pair
@@ -49,7 +49,7 @@ def uniform_zoo(arguments: Namespace, family: str) -> tuple[pd.DataFrame, Datase
 
 def classifier_of(uri: str, data: Dataset) -> Classifier:
     module = load_checkpoint({uri: Path(uri).read_bytes()}).module
-    return Classifier(module, tuple(data.test_images.shape[1:]), Preprocessing(mean=(data.mean,), std=(data.std,)))
+    return Classifier(module, tuple(data.test_images.shape[1:]), Preprocessing(mean=data.mean, std=data.std))
 
 
 def _own_rule(verdicts: pd.DataFrame, method: str) -> Column:
@@ -69,13 +69,15 @@ def _fitted_threshold(verdicts: pd.DataFrame, method: str) -> Column:
 
 def _detector(run: Path, methods: tuple[str, ...], fit: bool = True) -> Column:
     stored = rejudge(str(run))
-    settings = replace(stored.settings, methods={name: stored.settings.methods[name] for name in methods})
-    table = feature_table(stored.records, settings)
+    options, versions = (
+        {name: of[name] for name in methods} for of in (stored.settings.methods, stored.settings.versions)
+    )
+    settings, table = replace(stored.settings, methods=options, versions=versions), stored.table.of_methods(methods)
 
     def column(train: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        detector = fitting.fit(table[train], settings) if fit else builtin_detector(settings)
-        judged = detector.judge(table[~train], 0.05)
-        return judged.score.to_numpy(), judged.probability.to_numpy() > 0.5
+        detector = fitting.fit(table.rows(table.facts.index[train]), settings) if fit else builtin_detector(settings)
+        scores = detector.judge(table.rows(table.facts.index[~train]), 0.05).score.to_numpy()
+        return scores, probability(scores) > 0.5
 
     return column
 

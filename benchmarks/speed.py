@@ -18,14 +18,10 @@ from torchvision.transforms import v2
 
 import trojscan
 from trojscan.base.hardware import local_device, prepare_process, single_threaded
-from trojscan.base.settings import Execution, Settings
+from trojscan.base.settings import Execution
 from trojscan.lab.building import build_zoo, make_plan
-from trojscan.methods import select
-from trojscan.methods.runner import run_methods
-from trojscan.methods.subject import Subject
-from trojscan.network.classifier import Classifier
-from trojscan.zoo.examples import Examples
 
+BACKBONES = ("mobilenetv3_small_100.lamb_in1k", "resnet18.a1_in1k", "vit_tiny_patch16_224.augreg_in21k_ft_in1k")
 PUBLISHED = ("timm/resnet18.a1_in1k", "microsoft/resnet-50", "google/vit-base-patch16-224")
 
 
@@ -80,19 +76,30 @@ def example_images() -> torch.Tensor:
     return photo_crops(100, 224).clamp(0, 1)
 
 
-def class_count(work: Path) -> None:
+def _seconds_for_a_pass(model: nn.Module) -> float:
+    """As MM-BD makes it: in eager float32, 30 images at a time."""
+    images, times = torch.rand(30, 3, 224, 224, device=local_device(), requires_grad=True), []
+    for _ in range(3):
+        started = time.process_time()
+        model(images)[:, 0].sum().backward(inputs=[images])
+        times.append(time.process_time() - started)
+    return min(times) / len(images)
+
+
+def backbones(work: Path) -> None:
     images = example_images()
-    examples, settings = Examples(list(map(str, range(100))), images.numpy(), None), Settings(select(None))
-    header("ResNet-18, 224 pixels, one thread", "seconds", "passes", "time inside passes")
-    for classes in (10, 1000):
-        model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
-        model.fc.weight.data, model.fc.bias.data = (part[:: 1000 // classes] for part in model.fc.parameters())
-        started = time.perf_counter()
-        with single_threaded():
-            classifier = Classifier(model.to(local_device()), (3, 224, 224), IMAGENET, local_device())
-            run_methods(Subject(classifier, examples, settings), settings, settings.methods)
-        seconds, cost = time.perf_counter() - started, classifier.cost
-        row(f"{classes} classes", f"{seconds:.1f}", f"{cost.passes:.0f}", f"{cost.seconds / seconds:.1%}")
+    header("ten classes, 224 pixels, one thread", "MM-BD's 90,000 passes, s", "default scan, s", "speed-up")
+    for name in BACKBONES:
+        model = timm.create_model(name, pretrained=True).eval().requires_grad_(False)
+        head = model.get_classifier()
+        with torch.no_grad():  # the ten classes that these images reach most, so that the searches have work to do
+            kept = model((images - 0.45) / 0.23).argmax(1).bincount(minlength=1000).topk(10).indices
+        head.weight.data, head.bias.data = head.weight[kept], head.bias[kept]
+        started = time.process_time()
+        found = trojscan.scan_model(model, images, mean=IMAGENET.mean, std=IMAGENET.std)
+        ours, theirs = time.process_time() - started, 90_000 * _seconds_for_a_pass(model)
+        assert found.verdict != "unscanned", found.reason
+        row(name, f"{theirs:.0f}", f"{ours:.1f}", f"{theirs / ours:.0f}x")
 
 
 def _scan_published(name: str, work: Path, *options: object) -> None:
@@ -125,17 +132,20 @@ def start_up(work: Path) -> None:
         row(f"one small model, {name}", f"{min(times):.1f}")
 
 
-PARTS = {part.__name__: part for part in (start_up, published, with_examples, against_mm_bd, class_count)}
+PARTS = {part.__name__: part for part in (start_up, published, with_examples, against_mm_bd, backbones)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
-    names = parser.parse_args().only
+    parser.add_argument("--float32", action="store_true", help="as on a processor without bfloat16")
+    arguments = parser.parse_args()
+    if arguments.float32:
+        torch.cpu._is_avx512_bf16_supported = lambda: False
     prepare_process()
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as work:
-        for name in names:
+        for name in arguments.only:
             PARTS[name](Path(work))
 
 
