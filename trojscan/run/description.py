@@ -1,7 +1,7 @@
 """`run.json`: the settings behind a run folder's features and verdicts."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Self
 
 from trojscan.base import storage
@@ -10,10 +10,11 @@ from trojscan.base.secrets import redact
 from trojscan.base.settings import FORMAT_VERSION, Settings, check_format_version
 from trojscan.run.status import read_status
 
+DEFAULT_FAIL_ON = "flagged,unsafe,unscanned"
 _FILE = "run.json"
 _WRITTEN_BY_A_SCAN = frozenset(
     "run.json report.html summary.md summary.json verdicts.csv verdicts.parquet verdicts.sarif detector.json "
-    "given_detector.json features evidence audits".split()
+    "given_detector.json given_acknowledgements.yaml features evidence audits".split()
 )
 
 
@@ -27,6 +28,11 @@ class RunDescription:
     models: int | None = None
     excluded: int = 0  # files that `--exclude` left out
     other_files: int = 0  # files of a scanned folder that are not models
+    fail_on: list[str] = field(default_factory=lambda: DEFAULT_FAIL_ON.split(","))
+    # What lists the zoo again, less any secrets.
+    zoo: str | None = None
+    defaults: dict[str, str] = field(default_factory=dict)
+    exclude: list[str] = field(default_factory=list)
 
     def save(self, run: str) -> None:
         content = json.dumps({"format_version": FORMAT_VERSION} | asdict(self), indent=1)
