@@ -130,7 +130,7 @@ def survey_zoo(
     else:
         entries = surveyor.entries(surveyor.found())
     for pattern in sorted(surveyor.exclusions.unused):
-        log.warning("--exclude %s matches nothing", printable(pattern))
+        log.warning("--exclude %s matches nothing", printable(redact(pattern)))
     excluded = sorted(encodable(redact(surveyor.exclusions.relative(location))) for location in surveyor.excluded)
     if not entries:
         rest = f" ({surveyor.others} file(s) are not models, {len(excluded)} excluded)"
