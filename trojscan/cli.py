@@ -43,7 +43,12 @@ TrustModule = Annotated[list[str] | None, Option(help="A module of yours whose l
 Workers = Annotated[int | None, Option(help="0 works in this process, without Ray. Default: as many as fit.")]
 Address = Annotated[str | None, Option(help="An existing Ray cluster. Default: a private one on this machine.")]
 GpuShare = Annotated[float | None, Option(help="GPUs for each worker, from 0 to 1. Default: 1 where there are GPUs.")]
+Exclude = Annotated[list[str] | None, Option(metavar="GLOB", help="Leave these paths out, and count them.")]
 _RATE_HELP = "Share of clean models that may be flagged."
+
+
+def _shown(text: str) -> str:
+    return printable(redact(text))
 
 
 def _print_version(asked: bool) -> None:
@@ -103,13 +108,25 @@ def scan(
     siblings: Annotated[
         int, Option(metavar="N", help="Other models of the zoo to compare each one with; 0 for none.")
     ] = DEFAULT_SIBLINGS,
-    exclude: Annotated[list[str] | None, Option(metavar="GLOB", help="Leave these paths out, and count them.")] = None,
+    exclude: Exclude = None,
+    fail_on: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAMES",
+            help="What gives a status other than 0: flagged, unsafe, unscanned, one cause, or none. A minus spares "
+            "one, as in flagged,unscanned,-out_of_scope. Default: flagged,unsafe,unscanned.",
+        ),
+    ] = None,
+    acknowledgements: Annotated[
+        str | None, Option(metavar="FILE", help="Also accept what `acknowledge` wrote to this file.")
+    ] = None,
 ) -> None:
     """Measure every model of a zoo, judge it and write the report."""
     options = {name: value for name, value in locals().items() if name not in ("option", "trust_module")}
-    options["exclude"] = exclude or ()
     from trojscan.jobs import scan as pipeline
+    from trojscan.run.description import DEFAULT_FAIL_ON
 
+    options |= {"exclude": exclude or (), "fail_on": fail_on or DEFAULT_FAIL_ON}
     method_options = dict(setting.partition("=")[::2] for setting in option or ())
     _finish(pipeline.scan(**options, method_options=method_options, trust_modules=trust_module or ()), out)
 
@@ -127,12 +144,13 @@ def explain(
     detector: DetectorChoice = None,
     trust_code: TrustCode = False,
     trust_module: TrustModule = None,
+    exclude: Exclude = None,
 ) -> None:
     """Write the report for one model, with a look inside it."""
     options = {name: value for name, value in locals().items() if name != "trust_module"}
     from trojscan.jobs import explain as explaining
 
-    _finish(explaining.explain(**options, trust_modules=trust_module or ()), out)
+    _finish(explaining.explain(**options | {"exclude": exclude or ()}, trust_modules=trust_module or ()), out)
 
 
 @app.command()
@@ -176,7 +194,7 @@ def report(
     from trojscan.jobs import stored_runs
 
     stored_runs.report(run, detector, false_alarm_rate)
-    print("Report:", printable(redact(storage.join(storage.absolute(run), "report.html"))))
+    print("Report:", _shown(storage.join(storage.absolute(run), "report.html")))
 
 
 @app.command()
@@ -198,13 +216,27 @@ def status(run: Run) -> None:
 
 @app.command()
 def acknowledge(
-    run: Run, model_id: str, note: Annotated[str, Option(help="Why the finding is accepted.")] = ""
+    run: Run,
+    model_id: str,
+    note: Annotated[str, Option(help="Why it is accepted.")] = "",
+    by: Annotated[str | None, Option(metavar="NAME", help="Who accepts it. Default: your user name.")] = None,
+    until: Annotated[str | None, Option(metavar="YYYY-MM-DD", help="The last day on which this holds.")] = None,
+    revoke: Annotated[bool, Option("--revoke", help="Withdraw the model's acknowledgements.")] = False,
+    acknowledgements: Annotated[
+        str | None, Option(metavar="FILE", help="Keep it in this YAML file, and not in the run folder.")
+    ] = None,
 ) -> None:
-    """Stop a reviewed finding from failing the job, until the model's file changes."""
-    from trojscan.jobs import stored_runs
+    """Stop a reviewed finding or unscanned model from failing the job, until its file changes."""
+    from trojscan.jobs import reviewing
 
-    stored_runs.acknowledge(run, model_id, note)
-    print(f"Acknowledged {printable(model_id)}.")
+    if not revoke:
+        review = reviewing.acknowledge(run, model_id, note, by, until, acknowledgements)
+        print(_shown(f"{model_id} ({review.covers}). {review.describe()}"))
+    elif note or by or until:
+        raise TrojscanError("--revoke removes the acknowledgement, so it takes no --note, --by or --until")
+    else:
+        reviewing.revoke(run, model_id, acknowledgements)
+        print(_shown(f"{model_id} is no longer acknowledged."))
 
 
 @app.command()
@@ -252,7 +284,7 @@ def zoo(
     plan = make_plan(data, families, attacks, images_seen, image_size, seed, uniform, classes, multi_label, harmless)
     print(
         "Manifest:",
-        printable(build_zoo(plan, range(models), out, Execution(workers, address, gpu_share, timeout=86_400))),
+        _shown(build_zoo(plan, range(models), out, Execution(workers, address, gpu_share, timeout=86_400))),
     )
 
 
@@ -283,9 +315,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         code = 0 if not stop.code else 2 if stop.code in (1, 2) else 130
     except Exception as error:
         if hasattr(error, "show"):  # a usage error
-            error.show()
+            error.show(usage := io.StringIO())
+            print(redact(usage.getvalue()), end="", file=sys.stderr)
         elif isinstance(error, TrojscanError | OSError):
-            print(f"trojscan: {printable(redact(str(error)))}", file=sys.stderr)
+            print(f"trojscan: {_shown(str(error))}", file=sys.stderr)
         else:
             print(*map(printable, redact(traceback.format_exc()).splitlines()), sep="\n", file=sys.stderr)
         code = 2

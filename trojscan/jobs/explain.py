@@ -1,5 +1,6 @@
 """`trojscan explain`: the report for one model, with a look inside it."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,17 +21,18 @@ from trojscan.methods.neurons import NeuronGraph, neuron_graphs
 from trojscan.methods.runner import brief_for, run_plan
 from trojscan.methods.subject import Subject
 from trojscan.methods.table import choose_methods
-from trojscan.report.findings import diagram_points
+from trojscan.report.findings import diagram_points, keep_inside
 from trojscan.report.pictures import data_url, heat_map
 from trojscan.run import sources
 from trojscan.run.description import RunDescription
 from trojscan.run.records import Task
 from trojscan.run.scanner import load_subject
-from trojscan.topology import death_edges, representative_cycles, shortcut_lengths
+from trojscan.topology import death_edges, representative_cycles
 from trojscan.topology.persistence import pair
 from trojscan.zoo.listing import list_zoo
 
 _MATRIX_SIDE = 420
+_NAMED = 5
 _CYCLES, _SHORTCUTS, _NEURONS_SHOWN = 5, 40, 140
 
 
@@ -50,7 +52,7 @@ def _activation_picture(activations: np.ndarray) -> str:
     return data_url(heat_map(rows.repeat(_MATRIX_SIDE // len(strongest), 1)))
 
 
-def _depth(subject: Subject, settings: Settings) -> dict[str, Any]:
+def _inside(subject: Subject, settings: Settings) -> dict[str, Any]:
     topology = next(step for step in subject.plan.steps if step.name == "topology")
     taken = run_plan(subject, settings, known={topology.key})
     graph = next(neuron_graphs(subject, brief_for(topology, settings)))
@@ -63,14 +65,15 @@ def _depth(subject: Subject, settings: Settings) -> dict[str, Any]:
         return np.stack([graph.layers[edges], places[edges].round(3)], 2).reshape(-1, 4).tolist()
 
     joins = death_edges(pairing)
-    longest = np.argsort(-np.ptp(graph.layers[joins], axis=1), kind="stable")[:_SHORTCUTS]
+    crossed = np.ptp(graph.layers[joins], axis=1)
+    longest = np.argsort(-crossed, kind="stable")[:_SHORTCUTS]
     return {
         "correlation": _matrix_picture(graph),
         "diagram": {f"h{dimension}": diagram_points(pairs, 600) for dimension, pairs in enumerate(pairing.diagrams())},
         "layers": len(subject.classifier.layers),
         "cycles": [drawn(cycle.edges) for cycle in representative_cycles(pairing, _CYCLES)],
         "deathEdges": drawn(joins[longest]),
-        "shortcuts": shortcut_lengths(pairing, graph.layers),
+        "shortcuts": {"drawn": crossed[longest].mean(), "all": crossed.mean(), "count": len(joins)},
         "activations": _activation_picture(taken["dltnd"].arrays["similarity"]["activations"]),
         "similarity": [
             (name, 100 * score) for name, score in taken["dltnd"].reading.findings["similarity"].class_scores.items()
@@ -79,14 +82,18 @@ def _depth(subject: Subject, settings: Settings) -> dict[str, Any]:
     }
 
 
-def explain(model: Location, out: Location, **options: Any) -> pd.DataFrame:
+def explain(model: Location, out: Location, exclude: Sequence[str] = (), **options: Any) -> pd.DataFrame:
     request, run = make_request(**options), storage.absolute(out)
-    entries = list_zoo(storage.absolute(model), request.defaults)
+    entries = list_zoo(storage.absolute(model), request.defaults, exclude)
     if len(entries) > 1:
-        raise TrojscanError(f"explain takes one model, and this holds {len(entries)}; use `trojscan scan` for a zoo")
+        named = ", ".join(redact(entry.uri) for entry in entries[:_NAMED]) + ", ..." * (len(entries) > _NAMED)
+        raise TrojscanError(
+            f"explain takes one model, but {redact(storage.absolute(model))} holds {len(entries)}: {named}. Give one "
+            "checkpoint, or leave the others out with --exclude; `trojscan scan` judges them all"
+        )
     if storage.exists(storage.join(run, "verdicts.parquet")) and len(rejudge(run).records) > 1:
         raise TrojscanError(f"{redact(run)} holds the scan of a zoo, which this would replace; choose another --out")
-    verdicts = scan(model, run, workers=0, **options)
+    verdicts = scan(model, run, workers=0, exclude=exclude, **options)
     (found,) = sources.locate(entries)
     if verdicts.verdict[0] == "unscanned" or not isinstance(found, tuple):
         return verdicts
@@ -95,5 +102,5 @@ def explain(model: Location, out: Location, **options: Any) -> pd.DataFrame:
     judgement, place = rejudge(run), Place(local_device(), usable_cores())
     with single_threaded():
         subject = load_subject(Task(entries[0], *found), settings, place, judgement.judged.network[0])
-        depth = _depth(subject, settings)
-    return publish(run, judgement, RunDescription.load(run), depth)
+        keep_inside(run, judgement, _inside(subject, settings))
+    return publish(run, judgement, RunDescription.load(run))

@@ -1,7 +1,5 @@
 """Leaves a judgement, and the detector behind it, in a run folder."""
 
-from typing import Any
-
 import pandas as pd
 
 from trojscan.base import storage
@@ -21,7 +19,7 @@ def keep_detector(run: str, detector: Detector | str | None) -> str | None:
     return _GIVEN_DETECTOR
 
 
-def publish(run: str, judgement: Judgement, description: RunDescription, depth: Any = None) -> pd.DataFrame:
+def publish(run: str, judgement: Judgement, description: RunDescription) -> pd.DataFrame:
     if judgement.origin == "fitted":
         judgement.detector.save(storage.join(run, "detector.json"))
-    return write_outputs(run, judgement, description, depth)
+    return write_outputs(run, judgement, description)

@@ -7,17 +7,23 @@ from typing import Any
 import pandas as pd
 
 from trojscan.base import storage
+from trojscan.base.secrets import redact
 from trojscan.base.settings import DEFAULT_FALSE_ALARM_RATE, DEFAULT_SIBLINGS
 from trojscan.detector.builtin import BUILTIN, require_calibrated
 from trojscan.detector.detector import Detector
 from trojscan.detector.judging import judge
 from trojscan.jobs.options import Location, Request, make_request
 from trojscan.jobs.publishing import keep_detector, publish
+from trojscan.report.acknowledgements import Acknowledgement, keep_given, read_file
+from trojscan.report.gate import parse_fail_on
 from trojscan.report.history import new_audit_name
 from trojscan.run.audit import measure_zoo
-from trojscan.run.description import RunDescription, refuse_foreign_folder
+from trojscan.run.description import DEFAULT_FAIL_ON, RunDescription, refuse_foreign_folder
 from trojscan.run.status import RunClaim
+from trojscan.zoo.columns import anchored
 from trojscan.zoo.listing import survey_zoo
+
+_NOT_OF_THE_REQUEST = ("zoo", "out", "exclude", "fail_on", "acknowledgements", "unknown")
 
 
 def scan(
@@ -47,6 +53,8 @@ def scan(
     witness: Location | Sequence[Location] | None = None,
     siblings: int = DEFAULT_SIBLINGS,
     exclude: str | Sequence[str] = (),
+    fail_on: str | Iterable[str] = DEFAULT_FAIL_ON,
+    acknowledgements: Location | None = None,
     workers: int | None = None,
     address: str | None = None,
     gpu_share: float | None = None,
@@ -55,13 +63,18 @@ def scan(
     """Scan a manifest, a folder or one checkpoint into the run folder `out`, and return one verdict for each model.
 
     The options are those of `trojscan scan`. Those from `examples` to `task`, and `witness`, fill empty manifest cells.
+    The column `fails` and `attrs["summary"]["exit_status"]` follow `fail_on` and the acknowledgements.
     """
-    options = {name: value for name, value in locals().items() if name not in ("zoo", "out", "exclude", "unknown")}
-    globs = [exclude] if isinstance(exclude, str) else exclude
-    return _scan(storage.absolute(zoo), storage.absolute(out), make_request(**options, **unknown), globs)
+    options = {name: value for name, value in locals().items() if name not in _NOT_OF_THE_REQUEST}
+    globs = [exclude] if isinstance(exclude, str) else list(exclude)
+    given = None if acknowledgements is None else read_file(storage.absolute(acknowledgements))
+    request = make_request(**options, **unknown)
+    return _scan(storage.absolute(zoo), storage.absolute(out), request, globs, parse_fail_on(fail_on), given)
 
 
-def _scan(zoo: str, run: str, request: Request, exclude: Sequence[str]) -> pd.DataFrame:
+def _scan(
+    zoo: str, run: str, request: Request, exclude: list[str], fail_on: list[str], given: list[Acknowledgement] | None
+) -> pd.DataFrame:
     refuse_foreign_folder(run)
     settings, survey = request.settings, survey_zoo(zoo, request.defaults, exclude, run)
     if request.detector == BUILTIN or (
@@ -74,9 +87,21 @@ def _scan(zoo: str, run: str, request: Request, exclude: Sequence[str]) -> pd.Da
             from trojscan.run.litmus import with_patterns
 
             settings = with_patterns(settings, survey.entries, run)
-        counts = {"models": len(survey.entries), "excluded": len(survey.excluded), "other_files": survey.others}
-        description = RunDescription(settings, None, request.false_alarm_rate, new_audit_name(), False, **counts)
+        description = RunDescription(
+            settings,
+            None,
+            request.false_alarm_rate,
+            new_audit_name(),
+            models=len(survey.entries),
+            excluded=len(survey.excluded),
+            other_files=survey.others,
+            fail_on=fail_on,
+            zoo=redact(zoo),
+            defaults={name: redact(text) for name, text in anchored(request.defaults, storage.absolute(".")).items()},
+            exclude=[redact(glob) for glob in exclude],
+        )
         description.save(run)
+        keep_given(run, given)
         records = measure_zoo(survey.entries, run, settings, request.execution, claim)
         description = replace(description, detector=keep_detector(run, request.detector), measured=True)
         description.save(run)

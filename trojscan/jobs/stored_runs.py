@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from difflib import get_close_matches
 from typing import Any
 
 import pandas as pd
@@ -10,6 +11,7 @@ from trojscan.base import storage
 from trojscan.base.errors import TrojscanError
 from trojscan.base.secrets import redact
 from trojscan.base.settings import check_false_alarm_rate
+from trojscan.base.text import printable
 from trojscan.detector.builtin import BUILTIN
 from trojscan.detector.detector import Detector
 from trojscan.detector.evaluation import evaluation
@@ -17,7 +19,7 @@ from trojscan.detector.judging import Judgement, judge
 from trojscan.detector.table import feature_table
 from trojscan.jobs.options import Location, load_detector
 from trojscan.jobs.publishing import keep_detector, publish
-from trojscan.report import history
+from trojscan.report.redacting import without_secrets
 from trojscan.run.description import RunDescription
 from trojscan.run.records import ModelRecord
 from trojscan.run.status import RunClaim
@@ -63,7 +65,7 @@ def evaluate(run: Location, by: Sequence[str] | None = None, detector: Location 
         raise TrojscanError(
             f"the manifest has no column {min(unknown)}; it has {', '.join(sorted(columns)) or 'no others'}"
         )
-    return evaluation(judgement, list(by) if by else None)
+    return without_secrets(evaluation(judgement, list(by) if by else None))
 
 
 def fit(runs: Sequence[Location], out: Location) -> Detector:
@@ -85,8 +87,10 @@ def fit(runs: Sequence[Location], out: Location) -> Detector:
     return detector
 
 
-def acknowledge(run: Location, model_id: str, note: str = "") -> None:
-    run = storage.absolute(run)
-    RunDescription.load(run)
-    history.acknowledge(run, model_id, note)
-    report(run)
+def place_of(model_ids: Sequence[str], wanted: str) -> int:
+    """A name is also found in the form that the report shows."""
+    for names in (model_ids, [printable(name) for name in model_ids]):
+        if wanted in names:
+            return names.index(wanted)
+    close = get_close_matches(wanted, model_ids, 1)
+    raise TrojscanError(f"this run has no model named {wanted!r}" + "".join(f"; did you mean {n!r}?" for n in close))

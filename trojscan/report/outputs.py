@@ -1,7 +1,6 @@
-"""Writes the verdicts, the summaries and the page into a run folder."""
+"""Writes the verdicts, the summaries and the page into a run folder. All of them lose their secrets here."""
 
 import json
-from typing import Any
 
 import pandas as pd
 import pyarrow as pa
@@ -11,10 +10,14 @@ from trojscan.base.settings import FORMAT_VERSION
 from trojscan.base.text import spreadsheet_cell
 from trojscan.detector.judging import Judgement
 from trojscan.report import history
-from trojscan.report.findings import collect_evidence
+from trojscan.report.acknowledgements import Reviews
+from trojscan.report.findings import collect_evidence, stored_inside
 from trojscan.report.html import render
+from trojscan.report.redacting import without_secrets
+from trojscan.report.rows import details_of, page_rows
+from trojscan.report.sarif import sarif
 from trojscan.report.summary import markdown, summarise
-from trojscan.report.verdicts import verdict_table
+from trojscan.report.verdicts import gated, verdict_table
 from trojscan.run.description import RunDescription
 from trojscan.run.store import parquet_bytes
 
@@ -26,25 +29,32 @@ def _csv(verdicts: pd.DataFrame) -> str:
     return safe.rename(columns=spreadsheet_cell).to_csv(index=False, lineterminator="\r\n")
 
 
-def write_outputs(run: str, judgement: Judgement, description: RunDescription, depth: Any = None) -> pd.DataFrame:
+def write_outputs(run: str, judgement: Judgement, description: RunDescription) -> pd.DataFrame:
     """Returns the verdicts, with the summary in their `attrs`."""
-    verdicts, audit = verdict_table(judgement), description.audit
-    reviewed = verdicts.sha256.isin(history.acknowledged_hashes(run)) & (verdicts.verdict == "flagged")
-    verdicts.insert(list(verdicts).index("label"), "acknowledged", reviewed.astype(bool))
-    summary = summarise(judgement, verdicts, description, history.changes_since_last(run, audit, verdicts))
-    shown = judgement.judged if depth else judgement.judged[judgement.judged.flagged.astype(bool)]
-    evidence = collect_evidence(run, judgement, shown.sort_values("score", ascending=False).index)
-    table = parquet_bytes(pa.Table.from_pandas(verdicts, preserve_index=False))
+    verdicts = without_secrets(gated(verdict_table(judgement), Reviews(run), description.fail_on))
+    audited = verdicts.assign(evidence_key=[history.evidence_key(record) for record in judgement.records])
+    changes = history.changes_since_last(run, description.audit, audited)
+    summary, details, remote = without_secrets(
+        [summarise(judgement, verdicts, description, changes), details_of(judgement), storage.is_url(run) and run]
+    )
+    page = page_rows(verdicts, details, summary, collect_evidence(run, judgement, verdicts)) | {
+        "inside": stored_inside(run, judgement),
+        "run": remote,
+        "canReplay": bool(description.zoo),
+        "trustCode": description.settings.trust_code,
+    }
     texts = {
         "verdicts.csv": _csv(verdicts),
+        "verdicts.sarif": sarif(verdicts, summary),
         "summary.json": json.dumps(summary, indent=1),
         "summary.md": markdown(summary, verdicts),
-        "report.html": render(judgement, verdicts, summary, evidence, depth),
+        "report.html": render(verdicts, summary, page),
     }
+    table = parquet_bytes(pa.Table.from_pandas(verdicts, preserve_index=False))
     storage.write_bytes(storage.join(run, "verdicts.parquet"), table)
     for name, text in texts.items():
         storage.write_bytes(storage.join(run, name), text.encode())
     # Last, so that the next audit is compared only with one whose findings someone could see.
-    storage.write_bytes(history.audit_location(run, audit), table)
+    history.save_audit(run, description.audit, audited)
     verdicts.attrs["summary"] = summary
     return verdicts

@@ -24,7 +24,8 @@ def coverage_of(network: MeasuredNetwork) -> list[Coverage]:
     return list(widest.values())
 
 
-def _extent(part: Coverage) -> str:
+def extent(part: Coverage) -> str:
+    """How far a search went, or why there was none."""
     if not part.covered:
         return part.left_out or ""
     return f"{'all' if part.covered == part.of else f'{part.covered:,} of'} {part.of:,} {_UNITS[part.aim]}"
@@ -34,8 +35,8 @@ def _listed(parts: list[Coverage], with_aim: bool = False) -> str:
     """Kinds of the same extent stand together."""
     alike = defaultdict(list)
     for part in parts:
-        alike[_extent(part)].append(f"{part.aim} {part.triggers}" if with_aim else part.triggers)
-    return ", ".join(f"{', '.join(kinds)} ({extent})" for extent, kinds in alike.items())
+        alike[extent(part)].append(f"{part.aim} {part.triggers}" if with_aim else part.triggers)
+    return ", ".join(f"{', '.join(kinds)} ({reach})" for reach, kinds in alike.items())
 
 
 def coverage_line(network: MeasuredNetwork) -> str:

@@ -11,11 +11,13 @@ from trojscan.base.settings import FORMAT_VERSION
 from trojscan.base.text import markdown_code, printable
 from trojscan.detector.evaluation import evaluation
 from trojscan.detector.judging import Judgement
-from trojscan.report.history import CHANGES
+from trojscan.report.gate import exit_status
+from trojscan.report.history import worded_changes
 from trojscan.run.description import RunDescription
 
 VERDICTS = ("flagged", "clear", "unscanned")
 _SHOWN = 10
+_LEAST_FOR_INTERVAL = 5  # models of each kind
 _ORIGINS = {
     "builtin": "the built-in detector",
     "given": "a detector that was supplied",
@@ -23,16 +25,11 @@ _ORIGINS = {
 }
 
 
-def exit_status(verdicts: pd.DataFrame) -> int:
-    if ((verdicts.verdict == "flagged") & ~verdicts.acknowledged).any():
-        return 1
-    return 3 if (verdicts.verdict == "unscanned").any() else 0
-
-
 def summarise(
     judgement: Judgement, verdicts: pd.DataFrame, description: RunDescription, changes: dict[str, Any] | None
 ) -> dict[str, Any]:
     counts = {verdict: int((verdicts.verdict == verdict).sum()) for verdict in VERDICTS}
+    accepted, is_open = verdicts.verdict[verdicts.acknowledged], (verdicts.verdict != "clear") & ~verdicts.acknowledged
     possibly_clean = int(((verdicts.verdict != "unscanned") & (verdicts.label.fillna(0) == 0)).sum())
     return {
         "format_version": FORMAT_VERSION,
@@ -40,6 +37,13 @@ def summarise(
         "exit_status": exit_status(verdicts),
         "models": len(verdicts),
         "counts": counts | {"acknowledged": int(verdicts.acknowledged.sum())},
+        "gate": {
+            "fail_on": list(description.fail_on),
+            "failing": int(verdicts.fails.sum()),
+            "tolerated": int((is_open & ~verdicts.fails).sum()),
+            "acknowledged": {verdict: int((accepted == verdict).sum()) for verdict in ("flagged", "unscanned")},
+            "lapsed": int((is_open & verdicts.acknowledgement.notna()).sum()),
+        },
         "excluded": description.excluded,
         "other_files": description.other_files,
         "unscanned_by_cause": {str(cause): int(count) for cause, count in verdicts.cause.value_counts().items()},
@@ -59,26 +63,30 @@ def summarise(
 
 def headline(summary: dict[str, Any]) -> list[str]:
     """Sentences without any stranger's text."""
-    counts, detector = summary["counts"], summary["detector"]
+    counts, detector, gate = summary["counts"], summary["detector"], summary["gate"]
     expected = detector["expected_false_alarms"]
-    reviewed = f" ({counts['acknowledged']} acknowledged)" if counts["acknowledged"] else ""
+    reviewed = {verdict: f" ({count} acknowledged)" for verdict, count in gate["acknowledged"].items() if count}
     lines = [
-        f"{counts['flagged']} flagged{reviewed}, {counts['clear']} clear, {counts['unscanned']} unscanned.",
+        ", ".join(f"{counts[verdict]} {verdict}{reviewed.get(verdict, '')}" for verdict in VERDICTS) + ".",
         f"Judged by {detector['description']}. At its false-alarm rate of {100 * detector['false_alarm_rate']:g}%, "
         f"expect about {round(expected, None if expected >= 3 else 2):g} false alarms in this zoo.",
     ]
+    if gate["tolerated"]:
+        lines.append(f"{gate['tolerated']} model(s) pass only because of --fail-on {','.join(gate['fail_on'])}.")
+    if gate["lapsed"]:
+        lines.append(f"{gate['lapsed']} acknowledgement(s) no longer hold.")
     if summary["excluded"]:
         lines.append(f"{summary['excluded']} file(s) were left out by --exclude.")
     if changes := summary["changes"]:
-        listed = [f"{len(changes[kind])} {kind.replace('_', ' ')}" for kind in CHANGES if changes[kind]]
+        listed = [f"{len(names)} {words}" for words, names in worded_changes(changes).items()]
         lines.append(f"Since the audit of {changes['since'][:10]}: {', '.join(listed) or 'no change'}.")
     return lines
 
 
 def _attention(verdicts: pd.DataFrame) -> pd.DataFrame:
-    """Unsafe files, then open findings, then the other unscanned models."""
+    """Unsafe files, then open findings, then the other unscanned models; and those that fail the job first."""
     rows = verdicts[(verdicts.verdict != "clear") & ~verdicts.acknowledged]
-    urgency = rows.probability.fillna(-1).mask((rows.cause == "unsafe").fillna(False), 2)
+    urgency = rows.probability.fillna(-1).mask((rows.cause == "unsafe").fillna(False), 2) + 10 * rows.fails
     return rows.loc[urgency.sort_values(ascending=False, kind="stable").index]
 
 
@@ -89,6 +97,9 @@ def _probability(value: float) -> str:
 def markdown(summary: dict[str, Any], verdicts: pd.DataFrame) -> str:
     first, *others = headline(summary)
     lines = [f"**trojscan: {first}**", "", " ".join(others)]
+    for words, names in worded_changes(summary["changes"]).items():
+        listed = ", ".join(markdown_code(name[:100]) for name in names[:_SHOWN])
+        lines += ["", f"{words.capitalize()}: {listed}" + f" and {len(names) - _SHOWN} more" * (len(names) > _SHOWN)]
     if len(rows := _attention(verdicts)):
         lines += ["", "| model | verdict | probability | reason |", "|---|---|---|---|"]
         for row in rows.head(_SHOWN).to_dict("records"):
@@ -123,16 +134,22 @@ def print_summary(summary: dict[str, Any], verdicts: pd.DataFrame, report: str) 
     console.print(*headline(summary), f"Report: {printable(report)}", sep="\n", soft_wrap=True)
 
 
+def auc_text(figures: dict[str, Any]) -> str:
+    """Resampling a few models, or ones that are all in order, gives an interval that claims too much."""
+    if figures["auc"] is None:
+        return "-"
+    low, high = figures["auc_interval"]
+    telling = low < high and min(figures["clean"], figures["trojaned"]) >= _LEAST_FOR_INTERVAL
+    return f"{figures['auc']:.3f}" + f" ({low:.2f}-{high:.2f})" * telling
+
+
 def print_evaluation(found: dict[str, Any]) -> None:
     def shown(figures: dict[str, Any]) -> list[str]:
-        auc = (
-            "-" if figures["auc"] is None else "{:.3f} ({:.2f}-{:.2f})".format(figures["auc"], *figures["auc_interval"])
-        )
         shares = [figures[name] for name in ("caught", "false_alarms", "caught_at_1_percent", "caught_at_5_percent")]
         return [
             f"{figures['trojaned']}/{figures['clean']}",
             f"{figures['accuracy']:.2f} ±{figures['accuracy_margin']:.2f}",
-            auc,
+            auc_text(figures),
             f"{figures['cross_entropy']:.3f} ±{figures['cross_entropy_margin']:.3f}",
             f"{figures['brier']:.3f}",
             *("-" if share is None else f"{share:.0%}" for share in shares),

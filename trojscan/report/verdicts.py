@@ -1,31 +1,35 @@
 """The table of verdicts: one row for every model, in the zoo's order."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import pandas as pd
 
 from trojscan.base.errors import Cause
-from trojscan.base.secrets import redact
+from trojscan.detector.fusion import probability
 from trojscan.detector.judging import Judgement
 from trojscan.methods.readings import MeasuredNetwork
 from trojscan.methods.table import INVERSION
-from trojscan.report import reasons
+from trojscan.report import gate, reasons
+from trojscan.report.acknowledgements import Acknowledgement, Reviews
 
 VERDICT_COLUMNS = ("model_id", "uri", "sha256", "verdict", "probability", "target_class", "reason", "seconds")
-_TEXTS = ("model_id", "uri", "sha256", "reason", "cause", "coverage", "network")
+_TEXTS = ("model_id", "uri", "sha256", "verdict", "reason", "cause", "coverage", "network")
+_ADDED_LATER = ("acknowledged", "acknowledgement", "fails", "evidence_key", "change")
 
 
 def _decision(
     judgement: Judgement, place: int, judged: dict[str, Any] | None, network: MeasuredNetwork
 ) -> dict[str, Any]:
+    odds = {"probability": judged["probability"], "threshold": probability(judged["threshold"])} if judged else {}
     if judged and judged["flagged"]:
         finding = (judgement.quoted(place) or (None, None, None))[2]
         parts = judged["contributions"] if isinstance(judged["contributions"], dict) else {}
         reason = reasons.flagged_reason(network, finding, max(parts, key=parts.__getitem__, default=""))
         target = finding.target if finding else None
-        return {"verdict": "flagged", "probability": judged["probability"], "target_class": target, "reason": reason}
+        return odds | {"verdict": "flagged", "target_class": target, "reason": reason}
     if judged and judged["can_clear"]:
-        return {"verdict": "clear", "probability": judged["probability"], "reason": reasons.clear_reason(network)}
+        return odds | {"verdict": "clear", "reason": reasons.clear_reason(network)}
     methods = list(judgement.settings.methods)
     return {"cause": Cause.NO_EVIDENCE, "reason": reasons.no_evidence_reason(network, methods, INVERSION in methods)}
 
@@ -33,7 +37,7 @@ def _decision(
 def _row(judgement: Judgement, place: int, judged: dict[str, Any] | None) -> dict[str, Any]:
     record = judgement.records[place]
     measurement, networks = record.measurement, record.measurement.networks
-    row: dict[str, Any] = dict.fromkeys((*VERDICT_COLUMNS, "cause", "coverage", "network"))
+    row: dict[str, Any] = dict.fromkeys((*VERDICT_COLUMNS, "cause", "coverage", "network", "threshold"))
     row |= {"model_id": record.model_id, "uri": record.uri, "sha256": record.sha256, "verdict": "unscanned"}
     row |= {"reason": measurement.reason, "seconds": measurement.seconds, "cause": measurement.cause}
     row["label"] = record.label
@@ -47,7 +51,7 @@ def _row(judgement: Judgement, place: int, judged: dict[str, Any] | None) -> dic
                     f"{reading.method}_{name}": getattr(reading.paper, name)
                     for name in ("statistic", "flagged", "target")
                 }
-    return row | {name: redact(row[name]) for name in ("reason", "network") if row[name]}
+    return row
 
 
 def verdict_table(judgement: Judgement) -> pd.DataFrame:
@@ -55,7 +59,24 @@ def verdict_table(judgement: Judgement) -> pd.DataFrame:
     verdicts = pd.DataFrame([_row(judgement, place, judged.get(place)) for place in range(len(judgement.records))])
     targets = {f"{method}_target" for method in judgement.settings.methods} & set(verdicts)
     whole = dict.fromkeys(("target_class", "label", *targets), "Int64")
-    verdicts = verdicts.astype(dict.fromkeys(_TEXTS, "string") | whole | {"probability": float})
+    verdicts = verdicts.astype(dict.fromkeys(_TEXTS, "string") | whole | {"probability": float, "threshold": float})
     passed = pd.DataFrame([record.columns for record in judgement.records], verdicts.index, dtype="string")
-    taken = {*verdicts, "acknowledged", "change"}
+    taken = {*verdicts, *_ADDED_LATER}
     return verdicts.join(passed.rename(columns=lambda name: f"manifest_{name}" if name in taken else name))
+
+
+def blank_reviews(verdicts: pd.DataFrame) -> list[Acknowledgement]:
+    """For each model, an acknowledgement that would cover it."""
+    cells = zip(verdicts.model_id, verdicts.sha256.fillna(""), gate.outcomes(verdicts), strict=True)
+    return [Acknowledgement(*named) for named in cells]
+
+
+def gated(verdicts: pd.DataFrame, reviews: Reviews, fail_on: Iterable[str]) -> pd.DataFrame:
+    """With each model's review, and whether it fails the job."""
+    found = [(False, None) if model.covers == "clear" else reviews.of(model) for model in blank_reviews(verdicts)]
+    accepted, words = zip(*found, strict=True)
+    verdicts, place = verdicts.copy(), list(verdicts).index("label")
+    verdicts.insert(place, "acknowledged", accepted)
+    verdicts.insert(place + 1, "acknowledgement", pd.array(words, "string"))
+    verdicts.insert(place + 2, "fails", gate.failing(verdicts, fail_on))
+    return verdicts

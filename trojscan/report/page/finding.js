@@ -1,49 +1,78 @@
+const rounded = (value) => (value > 0.995 ? "> 0.99" : value < 0.005 ? "< 0.01" : value.toFixed(2));
+const addressOf = (row) => `#${new URLSearchParams({ model: row.id })}`;
+const shellWord = (text) => (/^[\w@%+=:,./-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`);
+
+// The page lies in its run folder, wherever that has been moved to.
+function runFolder() {
+  if (data.run || location.protocol !== "file:") return data.run || ".";
+  return decodeURIComponent(new URL(".", location.href).pathname).replace(/^\/(?=[A-Z]:)|\/$/gi, "");
+}
+
+function standing(row) {
+  if (row.proven) return "The graph itself shows this backdoor, so no threshold applies.";
+  const digits = row.probability.toFixed(2) === row.threshold.toFixed(2) || Math.max(row.probability, row.threshold) > 0.99 ? 4 : 2;
+  return `Its probability of ${row.probability.toFixed(digits)} is ${row.verdict === "flagged" ? "above" : "not above"} ` +
+    `the threshold of ${row.threshold.toFixed(digits)}, which about ${percent(data.falseAlarmRate)} of clean models of this kind exceed. ` +
+    "The probability assumes that half of all models are trojaned.";
+}
+
 function stampsFigure(examples) {
-  return figure("Before and after", "Unseen images with the model's prediction", html("div", { class: "stamps" },
-    examples.map(([before, after, was, now]) => html("div", {},
-      html("img", { src: before, alt: "example" }), `class ${was}`,
-      html("img", { src: after, alt: "stamped example" }), html("b", { class: was === now ? "" : "flagged" }, `class ${now}`)))));
+  const images = (name, side) => [html("span", { class: "side" }, name), examples.map((example) => html("div", {},
+    html("img", { src: example[side], alt: `example, ${name}` }),
+    example.length > 2 && html(side ? "b" : "span", side ? { class: "flagged" } : {}, `class ${example[side + 2]}`)))];
+  return figure("Before and after", "Images whose prediction the trigger changed.",
+    html("div", { class: "stamps", style: `--count: ${examples.length}` }, images("original", 0), images("with trigger", 1)));
 }
 
-function reproduction(file) {
-  return [
-    html("p", { class: "quiet" }, "To reproduce it in the run folder, with images in [0, 1] and a model that includes its preprocessing:"),
-    html("pre", {}, `import trojscan\nstamp = trojscan.load_trigger("${file}")\nprint(model(stamp(images)).argmax(1))`),
-  ];
-}
-
-function findingCell(row) {
-  const evidence = row.evidence ?? {}, model = row.model;
-  const facts = { file: row.uri, sha256: row.sha, label: row.label, seconds: row.seconds };
-  if (model) facts.model = `${model.classes} classes, ${model.input_shape.join("x")}, ${model.preprocessing}`;
-  if (model?.accuracy != null) facts.examples = `${model.examples}, ${Math.round(100 * model.accuracy)}% classified correctly`;
-  return html("td", { colspan: matchMedia("(max-width: 720px)").matches ? 3 : 5 },
-    html("p", { class: "lead" }, row.reason),
-    html("div", { class: "panels" },
-      evidence.trigger && figure("Recovered trigger", "Alone, at full contrast", html("img", { class: "trigger", src: evidence.trigger, alt: "recovered trigger" })),
-      evidence.examples?.length > 0 && stampsFigure(evidence.examples),
-      html("div", { class: "stacked" },
-        row.classScores?.length > 0 && figure("Score by target class", "In the first round of the search",
-          bars(row.classScores.slice(0, 6).map(([name, score]) => [`class ${name}`, score]), (name) => name === `class ${row.target}`)),
-        row.parts && figure("What each method contributed", "Log-odds of a trojan", bars(Object.entries(row.parts), (_, value) => value > 0))),
-      evidence.diagram?.h0 && diagramFigure(evidence.diagram)),
-    evidence.file && !evidence.trigger && html("p", {}, "To keep this page small, this trigger's picture is only in the run folder, beside its arrays."),
-    evidence.file && reproduction(evidence.file),
-    html("p", { class: "quiet" }, [...Object.entries(facts), ...Object.entries(row.columns ?? {})]
-      .filter((fact) => fact[1] !== undefined).map(([name, value]) => `${name}: ${value}`).join(" · ")));
-}
-
-function depthPanels(depth) {
-  const picture = (src, alt) => html("img", { class: "matrix", src, alt });
-  const classBars = (scores) => bars(scores.slice(0, 12).map(([name, score]) => [`class ${name}`, score]), (name) => name === `class ${scores[0][0]}`);
+function evidencePanels(row) {
+  const evidence = row.evidence ?? {}, flagged = row.verdict === "flagged";
+  const parts = Object.entries(row.parts ?? {}).filter(([, part]) => part);
   return html("div", { class: "panels" },
-    figure("Neuron correlation by layer", "From blue (−1) to red (1); lines divide the layers", picture(depth.correlation, "correlation matrix")),
-    diagramFigure(depth.diagram), barcodeFigure(depth.diagram),
-    figure("Most persistent cycles", "One colour for each", layerGraph(depth.layers, depth.cycles)),
-    figure("Shortcut edges", `The longest of the edges that join components last. These cross ${depth.shortcuts[0].toFixed(2)} layers on average, and cycles' longest edges ${depth.shortcuts[1].toFixed(2)}.`,
-      layerGraph(depth.layers, [depth.deathEdges])),
-    figure("DL-TND activations", `Class ${depth.similarity[0][0]}: each pair of rows is one image under the universal and under its own perturbation. They look alike for a backdoor.`,
-      picture(depth.activations, "activations")),
-    figure("DL-TND similarity by class", "In per cent", classBars(depth.similarity)),
-    figure("DF-TND logit rise by class", "After maximising inner neurons", classBars(depth.rises)));
+    evidence.trigger && figure("Recovered trigger", `${evidence.caption}.`, html("img", { class: "trigger", src: evidence.trigger, alt: "recovered trigger" })),
+    evidence.examples?.length > 0 && stampsFigure(evidence.examples),
+    html("div", { class: "stacked" },
+      row.classScores?.length > 0 && figure("Score by target class", "In the search's first round. A backdoor's target stands out.", classBars(row.classScores, row.target)),
+      parts.length > 0 && figure("What each method contributed", "In log-odds. A bar to the right of the line speaks for a trojan, and one to the left against.",
+        bars(parts, (_, part) => flagged && part > 0))),
+    evidence.diagram?.h0 && diagramFigure(evidence.diagram, row));
+}
+
+function scopeLists(scope) {
+  const list = (title, searched, nothing) => {
+    const items = scope.filter((part) => part[0] === searched).map(([, aim, extent, kinds]) =>
+      html("li", {}, html("b", {}, aim), `: ${kinds.join(", ")} `, html("span", { class: "quiet" }, `(${extent})`)));
+    return html("div", { class: searched ? "searched" : "left-out" }, html("h3", {}, title), items.length ? html("ul", {}, items) : nothing);
+  };
+  return html("div", { class: "scope" }, list("Searched for", true, "No kind of trigger."), list("Left out", false, "No search that was asked for."));
+}
+
+function replay(row) {
+  const text = (value) => JSON.stringify(value), file = row.evidence.file;
+  if (!data.canReplay) return html("p", {}, `The trigger is ${file}. Scan again for code that replays it.`);
+  return [html("h3", {}, "Replay it"), html("pre", { class: "replay" }, ["import trojscan",
+    `model, images, stamp = trojscan.replay(${text(runFolder())}, ${text(row.id)}${data.trustCode ? ", trust_code=True" : ""})`,
+    "print(model(images).argmax(1))", "print(model(stamp(images)).argmax(1))"].join("\n")),
+  html("p", { class: "quiet" }, `trojscan.load_trigger reads the trigger alone from ${file}.`,
+    !row.evidence.trigger && " To keep this page small, its picture is only in the run folder, beside that file.")];
+}
+
+function decision(row) {
+  const [advice, options] = row.acknowledged ? ["To withdraw the acknowledgement:", "--revoke"]
+    : [row.cause ? "To accept it unscanned:" : "If in doubt, scan again with --witness, more examples or another --seed. Then reject the model, or accept it:", '--note "why"'];
+  const names = `${shellWord(runFolder())} ${shellWord(row.id)}`;
+  return [html("h3", {}, "Decide"), html("p", {}, advice),
+    html("pre", { class: "decide" }, `trojscan acknowledge ${row.id.startsWith("-") ? `${options} -- ${names}` : `${names} ${options}`}`)];
+}
+
+function findingCell(row, columns) {
+  const facts = [...data.shared[row.setting] ?? [], ["file", row.uri], ["sha256", row.sha], ["seconds", row.seconds]];
+  const others = Object.entries(row.columns ?? {}).map(([name, value]) => `${name}: ${value}`).join(" · ");
+  return html("td", { colspan: columns },
+    html("p", { class: "standing" }, row.cause ? data.remedies[row.cause] : standing(row), " ", html("a", { class: "link", href: addressOf(row) }, "Link to this model")),
+    !row.cause && evidencePanels(row),
+    row.evidence?.file && replay(row),
+    row.verdict !== "clear" && decision(row),
+    row.scope !== undefined && scopeLists(data.shared[row.scope]),
+    html("dl", {}, [...facts, ["manifest", others || undefined]].filter((fact) => fact[1] !== undefined)
+      .map(([name, value]) => [html("dt", {}, name), html("dd", {}, value)])));
 }
