@@ -219,6 +219,7 @@ def test_the_pages_own_command_acknowledges_a_finding_and_moves_it_down(copies, 
 
     page = decide(visit(copies.run))
     assert (names_in(page)[0], opened(page)) == ("good", [])
+    assert " ".join(page.inner_text(".counts").split()) == "1 flagged 1 acknowledged 1 clear 0 unscanned"
     assert re.fullmatch(r"Acknowledged by \S+ on [\d-]{10}: why", page.inner_text(".review"))
     page.click(".accepted")
     assert (len(opened(decide(page))), page.locator(".review").count()) == (1, 0)
