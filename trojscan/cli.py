@@ -147,10 +147,10 @@ def explain(
     exclude: Exclude = None,
 ) -> None:
     """Write the report for one model, with a look inside it."""
-    options = {name: value for name, value in locals().items() if name != "trust_module"}
+    options = {name: value for name, value in locals().items() if name not in ("trust_module", "exclude")}
     from trojscan.jobs import explain as explaining
 
-    _finish(explaining.explain(**options | {"exclude": exclude or ()}, trust_modules=trust_module or ()), out)
+    _finish(explaining.explain(**options, exclude=exclude or (), trust_modules=trust_module or ()), out)
 
 
 @app.command()

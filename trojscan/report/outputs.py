@@ -34,12 +34,11 @@ def write_outputs(run: str, judgement: Judgement, description: RunDescription) -
     verdicts = without_secrets(gated(verdict_table(judgement), Reviews(run), description.fail_on))
     audited = verdicts.assign(evidence_key=[history.evidence_key(record) for record in judgement.records])
     changes = history.changes_since_last(run, description.audit, audited)
-    summary, details, remote = without_secrets(
-        [summarise(judgement, verdicts, description, changes), details_of(judgement), storage.is_url(run) and run]
-    )
+    summary = without_secrets(summarise(judgement, verdicts, description, changes))
+    details = without_secrets(details_of(judgement))
     page = page_rows(verdicts, details, summary, collect_evidence(run, judgement, verdicts)) | {
         "inside": stored_inside(run, judgement),
-        "run": remote,
+        "run": without_secrets(run) if storage.is_url(run) else None,
         "canReplay": bool(description.zoo),
         "trustCode": description.settings.trust_code,
     }

@@ -81,7 +81,7 @@ def page_rows(verdicts: pd.DataFrame, details: list[Row], summary: Row, evidence
         for name in names:
             changes[name].append(words)
     for place, (verdict, detail) in enumerate(zip(verdicts.to_dict("records"), details, strict=True)):
-        row = detail | {
+        row: Row = detail | {
             "id": printable(verdict["model_id"]),
             "sha": verdict["sha256"],
             "target": verdict["target_class"],
