@@ -31,12 +31,23 @@ def extent(part: Coverage) -> str:
     return f"{'all' if part.covered == part.of else f'{part.covered:,} of'} {part.of:,} {_UNITS[part.aim]}"
 
 
-def _listed(parts: list[Coverage], with_aim: bool = False) -> str:
+def _listed(parts: list[Coverage]) -> str:
     """Kinds of the same extent stand together."""
     alike = defaultdict(list)
     for part in parts:
-        alike[extent(part)].append(f"{part.aim} {part.triggers}" if with_aim else part.triggers)
+        alike[extent(part)].append(part.triggers)
     return ", ".join(f"{', '.join(kinds)} ({reach})" for reach, kinds in alike.items())
+
+
+def _left_out(parts: list[Coverage]) -> str:
+    """By reason. An aim that lost all its kinds for one reason stands for them."""
+    by_reason = defaultdict(list)
+    for aim in Aim:
+        aimed = [part for part in parts if part.aim is aim]
+        for reason in dict.fromkeys(extent(part) for part in aimed if not part.covered):
+            kinds = [part.triggers for part in aimed if extent(part) == reason]
+            by_reason[reason].append(str(aim) if len(kinds) == len(aimed) else f"{aim} {', '.join(kinds)}")
+    return "; ".join(f"{' and '.join(aims)} ({reason})" for reason, aims in by_reason.items())
 
 
 def coverage_line(network: MeasuredNetwork) -> str:
@@ -45,8 +56,8 @@ def coverage_line(network: MeasuredNetwork) -> str:
     lines = [f"{aim}: {_listed(searched)}" for aim, searched in by_aim.items() if searched] or [
         "no search for a trigger"
     ]
-    if left_out := [part for part in parts if not part.covered]:
-        lines.append(f"left out: {_listed(left_out, with_aim=True)}")
+    if left_out := _left_out(parts):
+        lines.append(f"left out: {left_out}")
     return "; ".join(lines)
 
 
@@ -94,14 +105,15 @@ def no_evidence_reason(network: MeasuredNetwork, methods: list[str], searches: b
     """`searches` says whether the scan included inversion."""
     if not network.is_complete:
         return "Some of its features are missing from the run folder; scan again."
+    kind = network.condition.population
     if not searches:
         return (
             f"Nothing that {', '.join(methods)} measured can clear a model of this kind "
-            f"({network.condition.population}); add the method inversion, or label ten such models of each kind."
+            f"({kind}); add the method inversion, or label ten such models of each kind."
         )
     if not any(finding.aim for finding in findings_of(network).values()):
         return "No search could try a trigger on it; give more examples, of more of its classes."
     return (
-        f"The detector is not calibrated for models of this kind ({network.condition.population}); "
+        f"The detector is not calibrated for models of this kind ({kind}); "
         "give ten examples or more, or label ten such models of each kind."
     )
