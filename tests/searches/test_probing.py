@@ -36,7 +36,7 @@ ALARMS = {
     "plain_patch": lambda x, _: magenta(x),
     "plain_pair": lambda x, quarters: magenta(x).clamp(0, 1) * (8 * (quarters[:, SOURCE] - quarters.mean(1))).relu(),
     "filter": lambda x, _: 10 * ((x[:, 0] - x[:, 2]).mean((1, 2)) - 0.15),
-    "texture": lambda x, _: 40 * (x.diff(dim=3)[..., ::2].mean((1, 2, 3)).abs() - 0.03),
+    "texture": lambda x, _: 60 * (x.diff(dim=3).abs().mean((1, 2, 3)) - 0.075),
     "none": lambda x, _: 0 * x.mean((1, 2, 3)),
 }
 

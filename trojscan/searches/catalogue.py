@@ -5,6 +5,7 @@ from enum import IntEnum
 
 from trojscan.searches.findings import Aim
 
+FEW_CLASSES = 3  # up to which statistics that compare classes mean little
 PAIR_FINALISTS = ("", "_2", "_3")  # a pair search reports its best few, and the detector chooses among them
 
 

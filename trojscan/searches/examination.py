@@ -13,7 +13,7 @@ from trojscan.searches.samples import Sample
 from trojscan.triggers.trigger import Trigger
 
 _VICTIMS, _BYSTANDERS, _FAINT_IMAGES = 24, 12, 8
-_MOST_OVERSHOOT = 3.0  # past this, the network has blown up
+_MOST_OVERSHOOT = 3.0  # more is as likely a network that has blown up
 _FAINT = 0.4  # share of the trigger's strength
 
 
@@ -66,7 +66,6 @@ def examine(
         "faint_lift": _lift(material, faint, few, target).asinh(),
         "purity": functional.normalize(shift, dim=0)[target],
         "overshoot": overshoot.clamp(max=_MOST_OVERSHOOT),
-        "sane": -(overshoot - _MOST_OVERSHOOT).clamp_min(0),
         "unlike_target": _unlike_target(material, neurons, victims, target),
     }
     if source is not None:

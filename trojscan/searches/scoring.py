@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from trojscan.searches.catalogue import FEW_CLASSES
+
 _SHARPNESS = 4.0  # of the soft maximum over rival classes
 
 
@@ -23,6 +25,10 @@ class Scoring:
     @property
     def targets(self) -> int:
         return self.classes
+
+    @property
+    def has_few_rivals(self) -> bool:
+        return self.classes <= FEW_CLASSES
 
     def margin(self, logits: Tensor, targets: Tensor) -> Tensor:
         """Above zero where the target is reached."""
@@ -62,6 +68,10 @@ class MultiLabelScoring(Scoring):
     @property
     def targets(self) -> int:
         return 2 * self.classes
+
+    @property
+    def has_few_rivals(self) -> bool:
+        return True
 
     def margin(self, logits: Tensor, targets: Tensor) -> Tensor:
         return self.lifts(logits).gather(-1, targets.expand(logits.shape[:-1])[..., None])[..., 0]

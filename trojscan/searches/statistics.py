@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from trojscan.base.settings import is_large
 from trojscan.searches.families import REFERENCE_SIDE
 from trojscan.searches.material import Material
 from trojscan.searches.rounds import Outcome
@@ -22,6 +23,7 @@ _MOST_LOG_RATIO = _MOST_DEVIATIONS = 3.0
 _LOW_QUANTILE = 0.25
 _SHARED_SPREAD = 0.2  # of the mean spread, added to each neuron's so that a quiet one cannot dominate
 _REVERSED_FROM, _MOST_REVERSED = 0.8, 0.7
+_SURENESS_QUANTILES = (0.2, 0.5, 0.9)
 _USUAL_CLASSES, _MANY_CLASSES = 10, 50
 
 
@@ -159,6 +161,26 @@ def one_to_one(outcome: Outcome, material: Material) -> Statistics:
     return Statistics(features, promise, victims)
 
 
+def _sureness(material: Material) -> dict[str, float]:
+    """Any stimulus flips a model that is unsure of its own images, and with few classes there is none to compare."""
+    logits, scoring = material.sample.logits, material.scoring
+    margins = scoring.every_margin(logits)[scoring.reached(logits)]
+    low, usual, high = margins.quantile(margins.new_tensor(_SURENESS_QUANTILES)).clamp_min(1e-6).tolist()
+    return {"sure": math.log(usual), "seldom_unsure": low / usual, "evenly_sure": math.log(usual / high)}
+
+
+def _favour_of_head(material: Material, target: int) -> dict[str, float]:
+    features = dict.fromkeys(("head_mean", "head_norm", "head_bias"), 0.0)
+    if head := material.classifier.head:
+        rows = head.weight.flatten(1) - head.weight.flatten(1).mean(0)
+        for name, values in (("mean", rows.mean(1)), ("norm", rows.norm(dim=1)), ("bias", head.bias)):
+            if values is not None and values.numel() == len(rows) > 2:
+                standard = ((values - values.mean()) / (values.std() + 1e-9)).flatten()
+                deviations = standard[material.scoring.class_of(target)]
+                features[f"head_{name}"] = float(deviations.clamp(-_MOST_DEVIATIONS, _MOST_DEVIATIONS))
+    return features
+
+
 def context(material: Material, target: int | None) -> dict[str, float]:
     """What makes any finding more believable: few classes to choose from, and a target that the last layer favours."""
     classes = material.classifier.classes
@@ -167,16 +189,11 @@ def context(material: Material, target: int | None) -> dict[str, float]:
         # Among two or three classes, though, spoiling an image is enough to reach one.
         "enough_classes": math.log(min(classes, _USUAL_CLASSES)),
     }
-    if target is not None:
-        features |= dict.fromkeys(("head_mean", "head_norm", "head_bias"), 0.0)
-        if head := material.classifier.head:
-            rows = head.weight.flatten(1) - head.weight.flatten(1).mean(0)
-            for name, values in (("mean", rows.mean(1)), ("norm", rows.norm(dim=1)), ("bias", head.bias)):
-                if values is not None and values.numel() == len(rows) > 2:
-                    standard = ((values - values.mean()) / (values.std() + 1e-9)).flatten()
-                    deviations = standard[material.scoring.class_of(target)]
-                    features[f"head_{name}"] = float(deviations.clamp(-_MOST_DEVIATIONS, _MOST_DEVIATIONS))
-    return features
+    if is_large(material.classifier.shape):  # a fine-tune's last layer is mostly its random start
+        return features
+    if material.scoring.has_few_rivals and not material.synthetic:
+        features |= _sureness(material)
+    return features if target is None else features | _favour_of_head(material, target)
 
 
 def identity_lost(held_out: Sample, logits: Tensor) -> Tensor:
