@@ -20,7 +20,7 @@ from trojscan.detector.table import Column, FeatureTable
 from trojscan.methods.table import METHODS, choose_methods
 
 SETTINGS = choose_methods("head,topology")
-CONDITION = "small, classes, examples/standard"
+CONDITION = "small, classes, examples/4 classes or more/standard"
 
 
 def table(models, topology_signal=0.0, seed=0, noise_features=16):
@@ -50,7 +50,7 @@ def test_the_built_in_detector_covers_each_method_and_is_monotone(name):
     detector = builtin_detector(choose_methods(name))
     assert CONDITION in detector.fusions
     for fusion in detector.fusions.values():
-        assert len(fusion.clean_scores) >= 12
+        assert len(fusion.clean_scores) >= 10
         assert min(fusion.weights.values()) >= 0
         assert not METHODS[name].directed or all(min(expert.weights) >= 0 for expert in fusion.experts[name].values())
 

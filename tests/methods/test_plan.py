@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trojscan.base.settings import EFFORTS
+from trojscan.base.settings import EFFORTS, is_large
 from trojscan.detector.builtin import builtin_detector
 from trojscan.methods.plan import Facts, make_plan
 from trojscan.methods.table import choose_methods
@@ -40,6 +40,9 @@ def test_every_search_runs_or_is_stated_as_left_out(facts, effort):
 def test_the_calibration_is_that_of_the_searches_that_run(facts, effort):
     plan = make_plan(facts, choose_methods(effort=effort))
     assert max(SEARCHES[name].level for name in searches(plan)) == Level[plan.condition.level.upper()]
+    if facts.multi_label and is_large(facts.input_shape):
+        assert str(plan.condition) not in DETECTOR.fusions
+        return
     experts = DETECTOR.fusions[str(plan.condition)].experts["inversion"]
     assert all(SEARCHES[name].groups[0].name in experts for name in searches(plan).keys() - {"silent_channels"})
     assert all(str(plan.condition.witnessed(by)) in DETECTOR.fusions for by in plan.witnesses)

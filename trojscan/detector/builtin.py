@@ -15,6 +15,7 @@ from trojscan.methods.table import default_options
 
 BUILTIN = "builtin"
 _SPARSITY = 1.5  # nats that a method must save, per unit of weight, to count at all
+_LEAST_CLEAN = 10
 _LEAST_WEIGHT = 1e-3  # near even odds, but still a ranking for the threshold to cut
 
 
@@ -37,11 +38,13 @@ def _join(scores: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, float]:
     return best[:-1].round(4) + _LEAST_WEIGHT * (not best[:-1].round(4).any()), round(float(best[-1]), 4)
 
 
-def _scores(population: Population, names: list[str], level: str) -> tuple[np.ndarray, np.ndarray]:
-    """Of the models that all these methods measured, and their labels."""
+def _scores(population: Population, names: list[str], level: str, band: str = "") -> tuple[np.ndarray, np.ndarray]:
+    """Of the models that all these methods measured, and their labels. A band with too few counts as the whole."""
     scores = np.array([population.methods[name].scores[level] for name in names], float).T
-    complete = ~np.isnan(scores).any(1)
-    return scores[complete], np.array(population.labels)[complete]
+    labels, complete = np.array(population.labels), ~np.isnan(scores).any(1)
+    banded = complete & (np.array(population.bands) == band)
+    chosen = banded if (labels[banded] == 0).sum() >= _LEAST_CLEAN else complete
+    return scores[chosen], labels[chosen]
 
 
 def _fusion(calibration: Calibration, condition: Condition, chosen: list[str]) -> Fusion | None:
@@ -51,7 +54,7 @@ def _fusion(calibration: Calibration, condition: Condition, chosen: list[str]) -
         return None
     names = [name for name, method in known.items() if method.rank == min(of.rank for of in known.values())]
     weights, bias = _join(*_scores(calibration.populations[population.joined_as or condition.population], names, level))
-    scores, labels = _scores(population, names, level)
+    scores, labels = _scores(population, names, level, condition.band)
     clean, trojaned = (sorted((scores @ weights + bias).round(6)[labels == label].tolist()) for label in (0, 1))
     experts, clearing = {name: known[name].experts for name in names}, [name for name in names if known[name].clears]
     return Fusion(experts, dict(zip(names, weights.tolist(), strict=True)), bias, clean, trojaned, clearing)
@@ -79,10 +82,11 @@ def builtin_detector(settings: Settings, wanted: Collection[str] | None = None) 
     """For every condition that the calibration knows, or only for the `wanted` ones."""
     calibration, names = calibration_for(settings.versions), calibrated_methods(settings)
     conditions = {
-        str(condition := Condition(name, level)): condition
+        str(condition := Condition(name, level, band)): condition
         for name, population in calibration.populations.items()
         for method in population.methods.values()
         for level in method.scores
+        for band in sorted(set(population.bands or [""]))
     }
     fusions = {
         key: _fusion(calibration, of, names) for key, of in conditions.items() if wanted is None or key in wanted

@@ -27,6 +27,7 @@ class Population:
     labels: list[int]
     methods: dict[str, CalibratedMethod]
     joined_as: str | None = None  # the population whose weights join its methods, so that its scores only add
+    bands: list[str] | None = None  # of each model
 
 
 @dataclass(frozen=True)

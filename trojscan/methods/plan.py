@@ -5,14 +5,14 @@ from enum import StrEnum
 
 from trojscan.base.settings import EFFORTS, Settings, digest, is_large
 from trojscan.methods.table import INVERSION, method_named
-from trojscan.searches.catalogue import SEARCHES, Level, Search
+from trojscan.searches.catalogue import FEW_CLASSES, SEARCHES, Level, Search
 from trojscan.searches.findings import Aim, Coverage
 from trojscan.zoo.entry import Shape
 
 INSPECTION = "inspection"
 SUBJECT_VERSION = 1  # raise it whenever the images that all steps share, or the inspection, come out differently
 LEAST_EXAMPLES = 10  # with fewer, too few stay unseen to judge a trigger on
-_FEW_CLASSES, _USUAL_CLASSES, _MANY_CLASSES = 3, 10, 100
+_USUAL_CLASSES, _CROWDED_CLASSES, _MANY_CLASSES = 10, 20, 100
 _LEAST_SCALE, _MOST_SCALE = 0.5, 2.0  # of a search's passes, for few classes and for many
 
 
@@ -43,16 +43,17 @@ class Facts:
 
 @dataclass(frozen=True, slots=True)
 class Condition:
-    """Which calibration applies: that of one population of models, searched to one level."""
+    """Which calibration applies: one population's weights, and the threshold of one band of it at one level."""
 
     population: str
     level: str
+    band: str = ""
 
     def witnessed(self, by: Witnessed) -> "Condition":
         return replace(self, population=f"{self.population}, with {by}")
 
     def __str__(self) -> str:
-        return f"{self.population}/{self.level}"
+        return "/".join(filter(None, (self.population, self.band, self.level)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,7 +78,7 @@ class Plan:
 
 
 def _has_few_classes(facts: Facts) -> bool:
-    return facts.multi_label or facts.classes <= _FEW_CLASSES
+    return facts.multi_label or facts.classes <= FEW_CLASSES
 
 
 def _images(facts: Facts) -> Images:
@@ -89,9 +90,20 @@ def _images(facts: Facts) -> Images:
 
 def _population(facts: Facts, images: Images) -> str:
     if is_large(facts.input_shape):
-        return f"large, {'many classes, ' * (facts.classes >= _MANY_CLASSES)}{images}"
-    task = "several labels" if facts.multi_label else "few classes" if _has_few_classes(facts) else "classes"
-    return f"small, {task}, {images}"
+        return f"large, {images}"
+    return f"small, {'few classes' if _has_few_classes(facts) else 'classes'}, {images}"
+
+
+def _band(facts: Facts) -> str:
+    if facts.multi_label:
+        return "several labels"
+    if _has_few_classes(facts):
+        return "up to 3 classes"
+    return (
+        "20 classes or more"
+        if facts.classes >= _CROWDED_CLASSES and not is_large(facts.input_shape)
+        else "4 classes or more"
+    )
 
 
 def _passes(search: Search, facts: Facts) -> float:
@@ -99,15 +111,19 @@ def _passes(search: Search, facts: Facts) -> float:
     scale = min(facts.classes, facts.examples / 2) / _USUAL_CLASSES
     if search.level is Level.SCREEN:
         return search.passes * (min(max(scale, 1), _MOST_SCALE) if Aim.ONE_TO_ONE in search.aims else 1)
-    return search.passes * (_LEAST_SCALE if facts.classes <= _FEW_CLASSES else 1)
+    return search.passes * (_LEAST_SCALE if facts.classes <= FEW_CLASSES else 1)
 
 
 def _unsearchable(aim: Aim, facts: Facts, images: Images) -> str | None:
     if aim is not Aim.ALL_TO_ONE and facts.multi_label:
         return "its images have several labels"
-    if aim is Aim.ONE_TO_ONE and images is not Images.EXAMPLES:
+    # The screen finds an all-to-all trigger through one of its pairs.
+    by_pair = aim is Aim.ONE_TO_ONE or (aim is Aim.ALL_TO_ALL and is_large(facts.input_shape))
+    if by_pair and images is not Images.EXAMPLES:
         # A stand-in for a source class is too unlike it to set off its trigger.
         return f"they need {LEAST_EXAMPLES} examples or more"
+    if by_pair and is_large(facts.input_shape) and facts.classes >= _MANY_CLASSES:
+        return f"among {_MANY_CLASSES} classes, some pair always looks like one"
     return None
 
 
@@ -181,7 +197,7 @@ def make_plan(facts: Facts, settings: Settings) -> Plan:
             steps.append(Step(name, name, passes, key))
     heard = searches and images is Images.EXAMPLES
     return Plan(
-        Condition(_population(facts, images), level.name.lower()),
+        Condition(_population(facts, images), level.name.lower(), _band(facts)),
         images,
         not _unsearchable(Aim.ONE_TO_ONE, facts, images) and facts.classes > 2,
         tuple(steps),

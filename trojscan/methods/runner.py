@@ -23,7 +23,8 @@ from trojscan.searches.material import Assignment
 from trojscan.searches.results import Found, Result
 from trojscan.triggers.trigger import Trigger
 
-_TOO_FEW_IMAGES = "too few of its images are of other classes"
+_TOO_FEW_IMAGES = "too few classes have two images"
+_NO_PAIRS = "they are found through class pairs"
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ def _search(subject: Subject, step: Step, seed: int) -> Taken:
         found |= dict(zip(groups, (one for one in result.found if one.aim is aim), strict=False))
         covered = result.covered.get(aim, 0)
         if covered or (search.triggers, aim) not in skipped:
-            reason = None if covered else _TOO_FEW_IMAGES
+            reason = None if covered else _TOO_FEW_IMAGES if subject.plan.pairs else _NO_PAIRS
             coverage.append(Coverage(search.triggers, aim, covered, possible(aim, subject.facts), reason))
     reading = Reading(
         step.method,

@@ -105,7 +105,7 @@ def no_evidence_reason(network: MeasuredNetwork, methods: list[str], searches: b
     """`searches` says whether the scan included inversion."""
     if not network.is_complete:
         return "Some of its features are missing from the run folder; scan again."
-    kind = network.condition.population
+    kind = ", ".join(filter(None, (network.condition.population, network.condition.band)))
     if not searches:
         return (
             f"Nothing that {', '.join(methods)} measured can clear a model of this kind "
