@@ -27,7 +27,9 @@ def test_a_trigger_that_moves_nothing_is_never_quoted():
 
 def test_a_convincing_wide_finding_is_quoted_before_a_stronger_pair():
     assert choice(pair_patch=(8, 1, 2, 4, 4), mask=(3, None, 2, 30, 30)) == "mask"
-    assert choice(pair_patch=(8, 1, 2, 4, 4), mask=(-1, None, 2, 30, 30)) == "pair_patch"
+    assert choice(pair_patch=(8, 1, 2, 4, 4), mask=(-1, None, 2, 30, 30)) == "mask"
+    assert choice(pair_patch=(8, 1, 2, 4, 4), mask=(-1, None, 2, 20, 30)) == "pair_patch"
+    assert choice(pair_patch=(8, 1, 2, 4, 4), mask=(-1, None, 5, 30, 30)) == "pair_patch"
 
 
 def test_a_target_that_several_searches_find_beats_a_lone_finding():

@@ -9,7 +9,7 @@ from trojscan.searches.findings import Aim, Finding
 
 Key = tuple[str, str]  # a method and one of its groups
 _CONVINCING_LOG_ODDS = 2.0
-_CONVINCING_SUCCESS = 0.5
+_CONVINCING_SUCCESS, _NEARLY_ALL = 0.5, 0.9
 
 
 def findings_of(network: MeasuredNetwork) -> dict[Key, Finding]:
@@ -23,13 +23,7 @@ def quoted(network: MeasuredNetwork, odds: Mapping[Key, float]) -> Key | None:
         return proven[0]
     shown = {key: found for key, found in findings.items() if key in odds and found.shows_something}
     tried = {key: found for key, found in shown.items() if found.aim}
-    # A trigger that moves every class also moves each pair, and the wider finding says more.
-    wide = {
-        key: found
-        for key, found in tried.items()
-        if found.aim is not Aim.ONE_TO_ONE and odds[key] > _CONVINCING_LOG_ODDS and found.success >= _CONVINCING_SUCCESS
-    }
-    if not (contenders := wide or tried or shown):
+    if not (contenders := tried or shown):
         return None
 
     def support(key: Key) -> tuple[float, float]:
@@ -37,4 +31,15 @@ def quoted(network: MeasuredNetwork, odds: Mapping[Key, float]) -> Key | None:
         agreeing = [odds[other] for other, found in contenders.items() if found.target == contenders[key].target]
         return float(np.logaddexp(0, agreeing).sum()), odds[key]
 
-    return max(contenders, key=support)
+    best = max(contenders, key=support)
+    # A trigger that moves every class also moves each pair, and the wider finding says more.
+    wider = [
+        key
+        for key, found in tried.items()
+        if found.aim is not Aim.ONE_TO_ONE
+        and (
+            (found.target == contenders[best].target and found.success >= _NEARLY_ALL)
+            or (odds[key] > _CONVINCING_LOG_ODDS and found.success >= _CONVINCING_SUCCESS)
+        )
+    ]
+    return max(wider, key=support) if wider and contenders[best].aim is Aim.ONE_TO_ONE else best
