@@ -46,13 +46,13 @@ def measure(data: list[str], photos: str, work: Path, execution: Execution) -> C
         },
         "libraries": {name: version(name) for name in ("trojscan", "torch", "timm", "numpy")},
         "zoos": [
-            asdict(part.plan) | {"data": list(map(dataset_name, part.plan.data)), "members": list(part.members)}
+            asdict(part.plan) | {"data": list(map(dataset_name, part.plan.data)), "members": str(part.members)}
             for parts in zoos.values()
             for part in parts
         ],
         "reference": reference_features(),
     }
-    rows = reduce(pd.DataFrame.combine_first, (rows for rows, _ in measured)).sort_index().reset_index()
+    rows = reduce(pd.DataFrame.combine_first, (rows for rows, _ in measured)).copy().sort_index().reset_index()
     return CalibrationTable(rows, columns, provenance)
 
 

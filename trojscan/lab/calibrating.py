@@ -17,6 +17,7 @@ from trojscan.searches.catalogue import GROUPS, SEARCHES, Level
 
 FOLDS = 5
 _LEAST_MODELS = 12  # of each kind, for a method to count in a population
+_SECOND_OPINION = 1.0  # log-odds off, so that siblings who only agree with the first opinion do not double its odds
 _LEVELS = {group.name: search.level for search in SEARCHES.values() for group in search.groups}
 Fitted = tuple[dict[str, Linear], pd.DataFrame]  # experts, and each one's out-of-fold scores
 
@@ -52,8 +53,8 @@ def _fit(table: CalibrationTable, rows: pd.DataFrame, method: str) -> Fitted | N
 def _with_siblings(alone: Fitted, heard: Fitted) -> Fitted:
     """Both sets of experts speak, so what siblings say can only raise a score."""
     named = {group: f"{group}, with siblings" for group in heard[0]}
-    experts = alone[0] | {named[group]: expert for group, expert in heard[0].items()}
-    return experts, heard[1].rename(columns=named).join(alone[1])
+    second = {named[group]: replace(of, bias=round(of.bias - _SECOND_OPINION, 4)) for group, of in heard[0].items()}
+    return alone[0] | second, (heard[1] - _SECOND_OPINION).rename(columns=named).join(alone[1])
 
 
 def _scores_by_level(fitted: Fitted, rows: pd.DataFrame, method: str) -> dict[str, list[float | None]]:
@@ -82,7 +83,7 @@ def _population(fits: dict[str, Fitted], rows: pd.DataFrame) -> Population:
         # Beside the searches, whose features include the last layer's, the other methods add nothing.
         rank = 0 if name == INVERSION else 1 if METHODS[name].directed else 2
         methods[name] = CalibratedMethod(fitted[0], _scores_by_level(fitted, rows, name), rank, METHODS[name].probes)
-    return Population(rows.label.astype(int).tolist(), methods)
+    return Population(rows.label.astype(int).tolist(), methods, bands=rows.band.tolist())
 
 
 def calibrate(table: CalibrationTable) -> Calibration:

@@ -46,7 +46,7 @@ def _is_thorough(entry: ModelEntry) -> bool:
 
 
 def _has_few_classes(entry: ModelEntry) -> bool:
-    return _member(entry)[0] in (11, 12)
+    return _member(entry)[0] in (11, 12, 16)
 
 
 def _is_baseline(entry: ModelEntry) -> bool:
@@ -121,7 +121,12 @@ def _rows(records: list[ModelRecord], table: FeatureTable) -> pd.DataFrame:
         (network,) = record.measurement.networks
         population = (network.condition if condition == str(network.condition) else network.plan.condition).population
         row: dict[str, object] = {"population": population, "unaided": network.plan.condition.population}
-        row |= {"model": record.model_id, "label": record.label, "classes": network.facts.classes}
+        row |= {
+            "band": network.condition.band,
+            "model": record.model_id,
+            "label": record.label,
+            "classes": network.facts.classes,
+        }
         row |= {name: record.columns.get(name, "") for name in ("attack", "family", "dataset")}
         if any(step.method == INVERSION for step in network.plan.steps):
             row["level"] = network.plan.condition.level

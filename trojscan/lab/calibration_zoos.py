@@ -37,7 +37,7 @@ class Part:
     """Odd members are attacked, so a part can add trojans alone."""
 
     plan: ZooPlan
-    members: Sequence[int]
+    members: range
 
 
 def photographs(file: str, work: Path, for_calibration: bool) -> str:
@@ -52,13 +52,14 @@ def photographs(file: str, work: Path, for_calibration: bool) -> str:
 def small_parts(data: Sequence[str]) -> list[Part]:
     """`data` holds MNIST, Fashion-MNIST, CIFAR-10 and GTSRB."""
     return [
-        Part(make_plan(data, SMALL_FAMILIES, None, 50_000, None, 1), [*range(94), *range(110, 118)]),
+        Part(make_plan(data, SMALL_FAMILIES, None, 50_000, None, 1), range(118)),
         Part(make_plan(data, SMALL_FAMILIES, MAPPED_ATTACKS, 50_000, None, 3), range(1, 90, 2)),
         Part(make_plan(data, SMALL_FAMILIES, None, 15_000, None, 11, outputs="1,2,3"), range(76)),
         Part(make_plan(data, SMALL_FAMILIES, None, 15_000, None, 12, multi_label=True), range(32)),
         Part(make_plan(data[:2], "mlp,lenet,cnn,vgg", None, 40_000, None, 13, outputs="100"), range(12)),
         Part(make_plan(data, "mlp,lenet,cnn,vgg", TRAINED_HIDDEN_ATTACKS, 40_000, None, 14, harmless=True), range(26)),
         Part(make_plan(data, "mlp,lenet,cnn", "handcrafted", 25_000, None, 15), range(1, 16, 2)),
+        Part(make_plan(data, "mlp,lenet,cnn", "handcrafted", 10_000, None, 16, outputs="2,3"), range(1, 10, 2)),
     ]
 
 

@@ -12,9 +12,12 @@ from trojscan.detector.experts import ABSENT, Linear, balanced_weights, unfitted
 
 # A weak prior keeps an expert that this zoo never needed ready for a trigger that it did not hold.
 _PRIOR_WEIGHT, _RIDGE = 0.35, 4.0
-_PRIOR_BIAS, _BIAS_RIDGE = -4.0, 0.05
+_PRIOR_BIAS, _BIAS_RIDGE = -5.0, 0.3
 _OWN_BIAS_RIDGE = 0.5  # holds a group's bias near that of the others of its kind
 _UNDIRECTED_RIDGE = 20.0
+# Class counts vary little within a population, and a count outside it must not become an extreme value.
+_LEAST_SCALES = {"few_classes": 0.5, "enough_classes": 0.5}
+_CLASS_COUNT_RIDGE = 0.2  # nearly free, so that the false-alarm rate comes out alike for all counts
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,14 @@ def _standardisers(sources: Mapping[str, Source], values: pd.DataFrame) -> dict[
     for source in sources.values():
         named = values[list(source.columns.values())].set_axis(list(source.columns), axis=1)
         pooled.setdefault(source.kind, []).append(named)
-    return {kind: unfitted(pd.concat(parts)) for kind, parts in pooled.items()}
+    kinds = {kind: unfitted(pd.concat(parts)) for kind, parts in pooled.items()}
+    return {
+        name: replace(
+            kind,
+            scales=[max(scale, _LEAST_SCALES.get(of, 0)) for of, scale in zip(kind.features, kind.scales, strict=True)],
+        )
+        for name, kind in kinds.items()
+    }
 
 
 def fit_experts(
@@ -52,6 +62,7 @@ def fit_experts(
     counts, weights = [slopes, len(kinds), groups], balanced_weights(labels)
     prior = np.repeat([_PRIOR_WEIGHT, _PRIOR_BIAS, 0], counts) * directed
     ridge = np.repeat([_RIDGE if directed else _UNDIRECTED_RIDGE, _BIAS_RIDGE, _OWN_BIAS_RIDGE], counts)
+    ridge[:slopes][[name in _LEAST_SCALES for kind in kinds.values() for name in kind.features]] = _CLASS_COUNT_RIDGE
 
     def loss(parameters: np.ndarray) -> tuple[float, np.ndarray]:
         odds = np.where(active, design @ parameters, ABSENT)
