@@ -1,5 +1,6 @@
 import contextlib
 import errno
+import io
 import json
 import shutil
 import subprocess
@@ -12,11 +13,10 @@ import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 import torch
-from fsspec.implementations.local import LocalFileSystem
 
 from trojscan import TrojscanError
 from trojscan.base import storage
-from trojscan.jobs import stored_runs
+from trojscan.jobs import reviewing, stored_runs
 from trojscan.run.scanner import Scanner
 from trojscan.run.status import RunClaim, read_status
 from trojscan.run.store import FeatureStore
@@ -204,7 +204,7 @@ def test_an_outage_does_not_cost_the_earlier_measurements(folder, scan, work, tm
 
 def test_an_acknowledgement_ends_when_the_file_changes(folder, scan, tmp_path):
     assert scan(folder / "b.pt", methods=None).attrs["summary"]["exit_status"] == 1
-    stored_runs.acknowledge(tmp_path / "run", "b.pt")
+    reviewing.acknowledge(tmp_path / "run", "b.pt")
     assert scan(folder / "b.pt", methods=None).attrs["summary"]["exit_status"] == 0
     with open(folder / "b.pt", "ab") as file:
         file.write(b"\0")
@@ -244,15 +244,15 @@ def test_credentials_reach_no_file_or_log(tmp_path, s3, cli):
 
 def test_a_full_disk_is_a_clear_error_and_harms_nothing(folder, scan, tmp_path, monkeypatch):
     before = scan(folder)
-    write = LocalFileSystem.pipe_file
 
-    def filling(self, path, content):
-        write(self, path, content[:2000])
-        if len(content) > 2000:
-            raise OSError(errno.ENOSPC, "No space left on device")
+    class Filling(io.FileIO):
+        def write(self, content):
+            super().write(content[:2000])
+            if len(content) > 2000:
+                raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(LocalFileSystem, "pipe_file", filling)
+        patch.setattr(storage, "open", lambda at, mode: (Filling if mode == "wb" else open)(at, mode), raising=False)
         with pytest.raises(TrojscanError, match=r"cannot write .* No space left"):
             scan(folder, methods="margin,weights")
     assert not list((tmp_path / "run").rglob("*.partial"))

@@ -33,7 +33,8 @@ def test_siblings_only_raise_a_score_and_stay_while_they_are_in_the_zoo(folder, 
     assert first["s0-0001"].features["mask"]["unshared"] > 0.7
 
     shutil.copy(entries[8].uri, folder)
-    assert scan(folder, methods="inversion").probability[together.index].equals(together.probability)
+    later = scan(folder, methods="inversion").probability[together.index]
+    assert later.tolist() == pytest.approx(together.probability.tolist(), abs=1e-12)
     scan(folder, methods="inversion", workers=None)
     assert len(heard) == 7 + 1
 

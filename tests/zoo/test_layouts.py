@@ -69,7 +69,7 @@ def test_a_round_on_s3(tmp_path, s3):
 
 def test_the_container_agrees_with_a_bulk_scan_and_writes_only_where_told(tmp_path, cli):
     model, examples = build_round(tmp_path / "round", 4)
-    (tmp_path / "meta.json").write_text(json.dumps({"effort": "quick", "methods": "margin,topology"}))
+    (tmp_path / "meta.json").write_text(json.dumps({"effort": "quick", "methods": "inversion"}))
     (home := tmp_path / "home").mkdir()
     before = set(tmp_path.rglob("*"))
     flags = {"model_filepath": model, "examples_dirpath": examples, "metaparameters_filepath": tmp_path / "meta.json"}
@@ -78,7 +78,7 @@ def test_the_container_agrees_with_a_bulk_scan_and_writes_only_where_told(tmp_pa
     assert cli("trojai", "infer", *arguments, "--some_new_flag", "x", cwd=home, env={"HOME": str(home)}).returncode == 0
     assert all(tmp_path / "out" in (path, *path.parents) for path in set(tmp_path.rglob("*")) - before)
     assert len(flags["features_filepath"].read_text().splitlines()) == 2
-    bulk = trojscan.scan(tmp_path / "round", tmp_path / "run", workers=0, methods="margin,topology", effort="quick")
+    bulk = trojscan.scan(tmp_path / "round", tmp_path / "run", workers=0, methods="inversion", effort="quick")
     assert float(flags["result_filepath"].read_text()) == bulk.probability[0]
 
     model.unlink()
@@ -87,7 +87,7 @@ def test_the_container_agrees_with_a_bulk_scan_and_writes_only_where_told(tmp_pa
 
 
 def test_the_container_uses_the_detector_that_it_was_configured_with(zoo, tmp_path, cli):
-    (tmp_path / "meta.json").write_text(json.dumps({"effort": "quick", "methods": "margin,weights"}))
+    (tmp_path / "meta.json").write_text(json.dumps({"effort": "quick", "methods": "inversion,weights"}))
     shared = ["--scratch_dirpath", tmp_path / "scratch", "--metaparameters_filepath", tmp_path / "meta.json"]
     shared += ["--learned_parameters_dirpath", tmp_path / "learned"]
     assert cli("trojai", "configure", "--configure_models_dirpath", zoo, *shared).returncode == 0
