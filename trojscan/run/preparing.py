@@ -1,5 +1,6 @@
 """A loaded network and example files in; the classifiers to measure and their examples out."""
 
+import math
 from collections.abc import Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
@@ -78,7 +79,10 @@ def prepare(
         channels, rows, columns = given.pixels.shape[1:]
         (loaded, shape), examples = _settled(loaded, (channels, rows, columns), None), given
     else:
-        loaded, shape = _settled(loaded, steps.input_shape, natural_shape(given, steps) if given else None)
+        natural = natural_shape(given, steps) if given else None
+        # One row of as many values as an example has means that image flattened, and not stretched to a line.
+        flattened = natural and steps.input_shape == (1, 1, math.prod(natural))
+        loaded, shape = _settled(loaded, natural if flattened else steps.input_shape, natural)
         examples = read_examples(given, shape, steps) if given else None
 
     build = partial(_classifier, shape, steps, place)
