@@ -62,7 +62,9 @@ def fit_experts(
     counts, weights = [slopes, len(kinds), groups], balanced_weights(labels)
     prior = np.repeat([_PRIOR_WEIGHT, _PRIOR_BIAS, 0], counts) * directed
     ridge = np.repeat([_RIDGE if directed else _UNDIRECTED_RIDGE, _BIAS_RIDGE, _OWN_BIAS_RIDGE], counts)
-    ridge[:slopes][[name in _LEAST_SCALES for kind in kinds.values() for name in kind.features]] = _CLASS_COUNT_RIDGE
+    # Only where the population really spans the counts: a weight learned from 10 against 12 must not judge 1,000.
+    scales = (pair for kind in kinds.values() for pair in zip(kind.features, kind.scales, strict=True))
+    ridge[:slopes][[scale > _LEAST_SCALES.get(name, np.inf) for name, scale in scales]] = _CLASS_COUNT_RIDGE
 
     def loss(parameters: np.ndarray) -> tuple[float, np.ndarray]:
         odds = np.where(active, design @ parameters, ABSENT)
