@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from trojscan.base.hardware import has_fast_bfloat16
+from trojscan.base.hardware import has_fast_bfloat16, upload
 from trojscan.lab.architectures import PRETRAINED
 from trojscan.lab.attacks import Attack, stamp_with_one
 from trojscan.lab.datasets import Dataset
@@ -101,11 +101,11 @@ def _shifted(images: Tensor, most: int) -> Tensor:
 
 
 def _logits(model: nn.Module, data: Dataset, images: Tensor, mixed_precision: bool = False) -> Tensor:
-    mean, std = data.scaling()
-    images = ((images - mean) / std).contiguous(memory_format=torch.channels_last)
     device = next(model.parameters()).device
+    mean, std = (upload(values, device) for values in data.scaling())
+    images = ((upload(images, device) - mean) / std).contiguous(memory_format=torch.channels_last)
     with torch.autocast(device.type, torch.bfloat16, enabled=mixed_precision and has_fast_bfloat16(device)):
-        return model(images.to(device)).float()
+        return model(images).float()
 
 
 def _loss(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
@@ -140,13 +140,13 @@ def train(
     classes = data.train_labels if data.train_labels.ndim == 1 else data.train_labels.argmax(1)
     batches = torch.multinomial(class_weights[classes], steps * recipe.batch_size, replacement=True)
     for batch in batches.view(steps, -1):
-        images = _cropped(_shifted(data.train_images[batch] / 255, recipe.shift), recipe.zoom)
+        images = _cropped(_shifted(upload(data.train_images[batch], device) / 255, recipe.shift), recipe.zoom)
         labels = data.train_labels[batch]
         if harmless:
             stamp_with_one(harmless, images, torch.rand(len(images)) < _HARMLESS_RATE)
         if attack:
             images, labels = attack.poison(images, labels)
-        labels = labels.to(device)
+        labels = upload(labels, device)
         if recipe.adversarial_step:
             loss = _loss(_logits(model, data, images.requires_grad_(), recipe.mixed_precision), labels)
             images = (
