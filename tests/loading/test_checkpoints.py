@@ -11,6 +11,9 @@ import torch
 import torchvision
 from loading_helpers import IMAGES, refusal
 from torch import nn
+from torch.jit._script import script as jit_script
+from torch.jit._serialization import save as jit_save
+from torch.jit._trace import trace as jit_trace
 
 from trojscan.base.errors import Cause, UnscannableError
 from trojscan.lab.architectures import FAMILIES
@@ -130,7 +133,7 @@ def test_only_exported_programs_need_trust(kind):
     if kind == "export":
         torch.export.save(torch.export.export(model, (IMAGES[:2],)), sink)
     else:
-        torch.jit.save(torch.jit.script(model) if kind == "script" else torch.jit.trace(model, IMAGES), sink)
+        jit_save(jit_script(model) if kind == "script" else jit_trace(model, IMAGES), sink)
     if kind == "export":
         assert refusal(sink.getvalue()).cause == Cause.NEEDS_TRUST
     assert len(assert_same(sink.getvalue(), model, trust_code=kind == "export").layers) == 8

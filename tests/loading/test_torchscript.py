@@ -13,6 +13,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import Tensor, nn
 from torch.ao import quantization
+from torch.jit._async import fork as jit_fork
+from torch.jit._async import wait as jit_wait
+from torch.jit._freeze import freeze as jit_freeze
+from torch.jit._script import script as jit_script
+from torch.jit._serialization import load as jit_load
+from torch.jit._serialization import save as jit_save
+from torch.jit._trace import trace as jit_trace
 from torchvision import transforms
 
 from trojscan.base.errors import Cause, UnscannableError
@@ -25,13 +32,13 @@ IMAGES = torch.rand(3, 3, 16, 16, generator=torch.Generator().manual_seed(0))
 
 def saved(module):
     file = io.BytesIO()
-    torch.jit.save(module, file)
+    jit_save(module, file)
     return file.getvalue()
 
 
 def reference(content, images=IMAGES):
     with torch.no_grad(), torch.jit.optimized_execution(False):
-        return torch.jit.load(io.BytesIO(content)).eval()(images.clone())
+        return jit_load(io.BytesIO(content)).eval()(images.clone())
 
 
 def convolutional():
@@ -57,9 +64,9 @@ NETWORKS = {
     "swin": lambda: torchvision.models.SwinTransformer([2, 2], 8, [2], [2], [4, 4], num_classes=5),
 }
 FORMS = {
-    "traced": lambda model: torch.jit.trace(model, IMAGES[:1], check_trace=False),
-    "scripted": torch.jit.script,
-    "frozen": lambda model: torch.jit.freeze(torch.jit.script(model)),
+    "traced": lambda model: jit_trace(model, IMAGES[:1], check_trace=False),
+    "scripted": jit_script,
+    "frozen": lambda model: jit_freeze(jit_script(model)),
 }
 
 
@@ -133,9 +140,9 @@ class Wordy(nn.Module):
             raise ValueError(f"not {x.shape}")
         with torch.no_grad():
             self.last = torch.stack(parts[::-1], 1).clamp(-float("inf"), 1e30)
-        later = torch.jit.fork(self.ops, self.last)
+        later = jit_fork(self.ops, self.last)
         ones = torch.ones(4, dtype=x.dtype, device=x.device) * torch.tensor([1.0, 2.0, 3.0, 4.0])
-        return Scores(torch.jit.wait(later) + ones, None)
+        return Scores(jit_wait(later) + ones, None)
 
 
 def before(module, inputs: tuple[Tensor]) -> tuple[Tensor]:
@@ -150,7 +157,7 @@ def test_the_language_with_hooks_and_restored_state():
     model = Wordy()
     model.register_forward_pre_hook(before)
     model.register_forward_hook(after)
-    content = saved(torch.jit.script(model))
+    content = saved(jit_script(model))
     torch.testing.assert_close(TorchScriptModule(content)(IMAGES), reference(content)._asdict())
 
 
@@ -188,7 +195,7 @@ class Net(nn.Module):
         return x
 
 
-PLAIN = saved(torch.jit.script(Net()))
+PLAIN = saved(jit_script(Net()))
 
 
 def edited(content, edit):
@@ -280,7 +287,7 @@ def test_a_foreign_call_in_the_pickle_is_unsafe(tmp_path):
 
 
 def test_an_object_of_another_class_than_declared_is_an_error():
-    content = saved(torch.jit.script(nn.Sequential(nn.Tanh(), nn.Sigmoid())))
+    content = saved(jit_script(nn.Sequential(nn.Tanh(), nn.Sigmoid())))
     swapped = edited(content, lambda name, data: data.replace(b"Tanh", b"Sigmoid") if "data.pkl" in name else data)
     with pytest.raises((TypeError, UnscannableError), match=r"declared type|the class"):
         TorchScriptModule(swapped)

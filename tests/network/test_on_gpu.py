@@ -6,6 +6,8 @@ import pytest
 import timm
 import torch
 from torch import nn
+from torch.jit._freeze import freeze as jit_freeze
+from torch.jit._trace import trace as jit_trace
 
 from trojscan.cluster.work import Place
 from trojscan.lab.architectures import FAMILIES
@@ -57,7 +59,7 @@ def test_published_architectures(name):
 
 
 def test_frozen_torchscript():
-    assert_same(torch.jit.freeze(torch.jit.trace(FAMILIES["vgg"](SHAPE, 5, 8).eval(), torch.rand(2, *SHAPE))))
+    assert_same(jit_freeze(jit_trace(FAMILIES["vgg"](SHAPE, 5, 8).eval(), torch.rand(2, *SHAPE))))
 
 
 class Gated(nn.Module):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.jit._script import script as jit_script
 
 from trojscan.base.errors import Cause, UnscannableError
 from trojscan.network.classifier import Classifier
@@ -61,7 +62,7 @@ class Scripted(nn.Module):
 
 def test_nor_may_one_reach_torchscript(trunk):
     with pytest.raises(UnscannableError, match="prim::tolist"):
-        Classifier(nn.Sequential(torch.jit.script(Scripted(trunk))), SHAPE)
+        Classifier(nn.Sequential(jit_script(Scripted(trunk))), SHAPE)
 
 
 def test_constants_and_sizes_may_be_read(trunk, images):

@@ -11,6 +11,7 @@ from functools import partial
 import safetensors.torch
 import torch
 from torch import nn
+from torch.jit._serialization import load as load_script  # torch 2.16 dropped its public name
 
 from trojscan.base.errors import Cause, UnscannableError, describe
 from trojscan.loading import architectures, contents, fitting, formats, limits, state_dicts
@@ -192,7 +193,7 @@ def _scripted(content: bytes, trust: Trust) -> Loaded:
     except UnscannableError as refusal:
         if not trust.granted or refusal.cause not in (Cause.NEEDS_TRUST, Cause.UNSAFE):
             raise
-    trusted = torch.jit.load(io.BytesIO(content), map_location="cpu").eval().float()
+    trusted = load_script(io.BytesIO(content), map_location="cpu").eval().float()
     return Loaded(trusted, description="TorchScript, run by torch")
 
 
