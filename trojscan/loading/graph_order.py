@@ -1,12 +1,11 @@
 """The order in which to run a graph whose file lists its nodes in any order."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
-
-Node = TypeVar("Node")
 
 
-def depth_first(outputs: Sequence[Node], parents: Callable[[Node], Sequence[Node]]) -> tuple[list[Node], list[Node]]:
+def depth_first[Node](
+    outputs: Sequence[Node], parents: Callable[[Node], Sequence[Node]]
+) -> tuple[list[Node], list[Node]]:
     """The nodes that the outputs need: each after its parents, and then in the order in which they were met."""
     ordered: dict[Node, None] = {}
     met: dict[Node, None] = {}

@@ -1,17 +1,16 @@
 """The way out for all that a report says."""
 
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import pandas as pd
 
 from trojscan.base.secrets import redact_field
 
-T = TypeVar("T")
 _OWN_WORDS = ("sha256", "verdict", "cause")  # columns that other outputs look things up by
 
 
-def without_secrets(content: T) -> T:
+def without_secrets[T](content: T) -> T:
     """For tables and JSON-like values, before anything is shortened or escaped: half a secret matches no pattern."""
     text = cache(redact_field)
 

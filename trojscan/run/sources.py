@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import Any
 
 from trojscan.base import storage
 from trojscan.base.errors import Cause, UnscannableError, describe
@@ -25,7 +25,6 @@ from trojscan.zoo.example_files import list_examples
 from trojscan.zoo.listing import HUB_PREFIX
 from trojscan.zoo.model_folders import BASE_PREFIX, CONFIG, MARKERS
 
-T = TypeVar("T")
 _LIST_FROM = 20  # models in one remote folder, from which one listing beats a request for each
 _RETRY_PAUSES = (0.5, 2.0)
 _THREADS = 16
@@ -62,7 +61,7 @@ def _files(folder: str, listing: Mapping[str, FileInfo], elsewhere: Mapping[str,
     return replace(files, stamp=digest(stamps)) if stamps and all(stamps.values()) else files
 
 
-def _patiently(work: Callable[[], T], location: str) -> T:
+def _patiently[T](work: Callable[[], T], location: str) -> T:
     for pause in (*_RETRY_PAUSES, None):
         try:
             return work()
@@ -192,7 +191,7 @@ def example_files(location: str) -> Files:
     return _files(*list_examples(location))
 
 
-def _each(work: Callable[[str], T], locations: Iterable[str]) -> dict[str, T | UnscannableError]:
+def _each[T](work: Callable[[str], T], locations: Iterable[str]) -> dict[str, T | UnscannableError]:
     def attempt(location: str) -> T | UnscannableError:
         try:
             return _patiently(partial(work, location), location)

@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import TypeVar
 
 import numpy as np
 from PIL import Image
@@ -17,7 +16,6 @@ from trojscan.zoo.entry import Preprocessing, Shape
 from trojscan.zoo.example_files import class_name, sidecar, unpacked
 from trojscan.zoo.images import decode, to_pixels, usual_shape, white_level
 
-T = TypeVar("T")
 log = logging.getLogger(__name__)
 _MAX_EXAMPLE_VALUES = 25_000_000
 _MOST_UNREADABLE = 0.1  # more than this is a wrong folder or a broken copy, not bad luck
@@ -46,7 +44,7 @@ def _images(files: Mapping[str, bytes]) -> dict[str, bytes]:
     return {name: content for name, content in files.items() if not name.endswith(".json")}
 
 
-def _readable(
+def _readable[T](
     images: Mapping[str, bytes], read: Callable[[bytes], T], problems: dict[str, str]
 ) -> Iterator[tuple[str, T]]:
     for name, content in images.items():

@@ -6,17 +6,16 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from trojscan.base import storage
 from trojscan.base.settings import digest
 from trojscan.base.storage import FileInfo
 
-T = TypeVar("T")
 _THREADS = 16
 
 
-def for_each(work: Callable[[str], T], items: Iterable[str], remote: bool) -> dict[str, T]:
+def for_each[T](work: Callable[[str], T], items: Iterable[str], remote: bool) -> dict[str, T]:
     """Remote requests mostly wait, so they run side by side."""
     items = list(items)
     if not remote or len(items) < 2:
@@ -39,7 +38,7 @@ class Memo:
         """An answer holds only as long as the code that gave it."""
         return digest([file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py"))])
 
-    def ask(self, question: str, folder: str, files: Mapping[str, FileInfo], answer: Callable[[], T]) -> T:
+    def ask[T](self, question: str, folder: str, files: Mapping[str, FileInfo], answer: Callable[[], T]) -> T:
         """`answer` may depend only on these `files` below `folder`, and gives plain JSON values."""
         stamps = {name: details.stamp for name, details in files.items()}
         if not storage.is_url(folder) or not all(stamps.values()):
