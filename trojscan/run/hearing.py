@@ -25,8 +25,8 @@ from trojscan.zoo.entry import ModelEntry
 from trojscan.zoo.listing import HUB_PREFIX
 
 VERSION = 1  # raise it whenever the witnesses' features change
-_LEAST_SIBLINGS = 3  # one odd sibling must not decide
-_SPARE_CANDIDATES = 2  # times the number wanted, since some will disagree with the model
+LEAST_SIBLINGS = 3  # one odd sibling must not decide
+SPARE_CANDIDATES = 2  # times the number wanted, since some will disagree with the model
 _FLUSH_SECONDS = 2.0
 
 
@@ -62,6 +62,31 @@ def _as_witness(uri: str, entry: ModelEntry, records: Mapping[str, ModelEntry]) 
     return replace(entry, model_id=uri, uri=uri)
 
 
+def locate_vouched(
+    entries: Iterable[ModelEntry], zoo: Iterable[ModelEntry]
+) -> dict[str, list[Candidate | UnscannableError]]:
+    """The witnesses that each entry names, by its id."""
+    by_uri = {entry.uri: entry for entry in zoo}
+    wanted = [
+        (entry, _as_witness(uri, entry, by_uri)) for entry in entries for uri in entry.witnesses if uri != entry.uri
+    ]
+    vouched: dict[str, list[Candidate | UnscannableError]] = defaultdict(list)
+    for (entry, witness), found in zip(wanted, sources.locate([witness for _, witness in wanted]), strict=True):
+        if isinstance(found, UnscannableError):
+            vouched[entry.model_id].append(found)
+        else:
+            key = digest(found[0].stamp or witness.uri, witness.architecture, witness.preprocessing.stated())
+            vouched[entry.model_id].append(Candidate(key, redact(witness.uri), Task(witness, *found)))
+    return vouched
+
+
+def kinds_of(record: ModelRecord, entry: ModelEntry) -> tuple[Hashable, Hashable]:
+    """Models with the very same examples are the likeliest siblings, and others of the same shape come next."""
+    facts = record.measurement.networks[0].facts
+    shape = (facts.input_shape, facts.classes, facts.multi_label)
+    return (*shape, entry.examples), shape
+
+
 class Hearing:
     def __init__(
         self,
@@ -83,31 +108,15 @@ class Hearing:
         for record in {record.content_key: record for record in measured}.values():
             for kind in self._kinds(record):
                 self._kin[kind].append(record)
-        self._vouched = self._locate_vouched(self._located[record.model_id].entry for record in measured)
+        zoo = [task.entry for task in located.values()]
+        self._vouched = locate_vouched((located[record.model_id].entry for record in measured), zoo)
         self.tasks = deque(filter(None, map(self._summons, sorted(measured, key=lambda of: str(self._kinds(of))))))
 
     def _kinds(self, record: ModelRecord) -> tuple[Hashable, Hashable]:
-        """Models with the very same examples are the likeliest siblings, and others of the same shape come next."""
-        facts, entry = record.measurement.networks[0].facts, self._located[record.model_id].entry
-        shape = (facts.input_shape, facts.classes, facts.multi_label)
-        return (*shape, entry.examples), shape
-
-    def _locate_vouched(self, entries: Iterable[ModelEntry]) -> dict[str, list[Candidate | UnscannableError]]:
-        by_uri = {task.entry.uri: task.entry for task in self._located.values()}
-        wanted = [
-            (entry, _as_witness(uri, entry, by_uri)) for entry in entries for uri in entry.witnesses if uri != entry.uri
-        ]
-        vouched: dict[str, list[Candidate | UnscannableError]] = defaultdict(list)
-        for (entry, witness), found in zip(wanted, sources.locate([witness for _, witness in wanted]), strict=True):
-            if isinstance(found, UnscannableError):
-                vouched[entry.model_id].append(found)
-            else:
-                key = digest(found[0].stamp or witness.uri, witness.architecture, witness.preprocessing.stated())
-                vouched[entry.model_id].append(Candidate(key, redact(witness.uri), Task(witness, *found)))
-        return vouched
+        return kinds_of(record, self._located[record.model_id].entry)
 
     def _siblings(self, record: ModelRecord) -> tuple[Candidate, ...]:
-        wanted = _SPARE_CANDIDATES * self._settings.siblings
+        wanted = SPARE_CANDIDATES * self._settings.siblings
         kin = itertools.chain.from_iterable(self._kin[kind][: wanted + 1] for kind in self._kinds(record))
         others = {other.sha256: other for other in kin if other.sha256 != record.sha256}
         chosen = list(others.values())[:wanted]
@@ -127,7 +136,7 @@ class Hearing:
             self._keep(record, Testimony("", problem=problem) if vouched else None)
             return None
         named = tuple(found for found in vouched if isinstance(found, Candidate))
-        candidates, least = (named, len(named)) if named else (self._siblings(record), min(siblings, _LEAST_SIBLINGS))
+        candidates, least = (named, len(named)) if named else (self._siblings(record), min(siblings, LEAST_SIBLINGS))
         key = digest(VERSION, [reading.key for reading in _searches(record)], [of.key for of in named] or siblings)
         blank, heard = Testimony(key, candidates=digest([of.key for of in candidates])), network.testimony
         if heard and heard.key == key:
