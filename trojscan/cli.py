@@ -38,7 +38,7 @@ Std = Annotated[str | None, Option(help="Default standard deviation, likewise.")
 Architecture = Annotated[str | None, Option(help="Default architecture of bare weights, like torchvision:resnet18.")]
 Effort = Annotated[str | None, Option(help="quick, standard (the default) or thorough.")]
 DetectorChoice = Annotated[str | None, Option(metavar="FILE|builtin", help="Apply this detector, and fit none.")]
-TrustCode = Annotated[bool, Option("--trust-code", help="Permit TorchScript, torch.export and your own modules.")]
+TrustCode = Annotated[bool, Option("--trust-code", help="Permit torch.export files and your own code to run.")]
 TrustModule = Annotated[list[str] | None, Option(help="A module of yours whose layer classes pickles may use.")]
 Workers = Annotated[int | None, Option(help="0 works in this process, without Ray. Default: as many as fit.")]
 Address = Annotated[str | None, Option(help="An existing Ray cluster. Default: a private one on this machine.")]
