@@ -1,16 +1,20 @@
 import io
+import logging
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 
 import pytest
 import torch
 from hypothesis import settings
 
 from trojscan.base.settings import Execution
+from trojscan.cli import main
 from trojscan.lab.building import build_zoo, make_plan
 from trojscan.zoo.listing import list_zoo
 
@@ -24,6 +28,7 @@ os.environ.update(
     AWS_SECRET_ACCESS_KEY="test-secret-key",
     AWS_DEFAULT_REGION="us-east-1",
     HF_HUB_OFFLINE="1",
+    MLFLOW_DISABLE_TELEMETRY="true",
     ORT_DISABLE_TELEMETRY="1",
     KERAS_BACKEND="torch",
 )
@@ -94,26 +99,56 @@ def cli():
     return run
 
 
+@pytest.fixture
+def command(capsys, monkeypatch):
+    """The command line in this process: its status, and all that it printed."""
+    logger = logging.getLogger("trojscan")
+    for name in ("handlers", "propagate", "level"):
+        monkeypatch.setattr(logger, name, getattr(logger, name))
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as end:
+            main(list(map(str, arguments)))
+        return end.value.code, "".join(capsys.readouterr())
+
+    return run
+
+
 @pytest.fixture(scope="session")
-def s3():
+def serving():
+    """Runs a Python module that takes a port as its last argument, and gives its address on loopback."""
+
+    @contextmanager
+    def serve(*arguments, **options):
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        command = [sys.executable, "-m", *map(str, arguments), str(port)]
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, **options) as server:
+            try:
+                for _ in range(600):
+                    with socket.socket() as probe:
+                        if probe.connect_ex(("127.0.0.1", port)) == 0 or server.poll() is not None:
+                            break
+                    time.sleep(0.1)
+                yield f"http://127.0.0.1:{port}"
+            finally:
+                server.terminate()
+
+    return serve
+
+
+@pytest.fixture(scope="session")
+def s3(serving):
     """The file system of a moto server on loopback, which has a bucket named `bucket`."""
     import s3fs
 
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
-        for _ in range(300):
-            with socket.socket() as probe:
-                if probe.connect_ex(("127.0.0.1", port)) == 0:
-                    break
-            time.sleep(0.1)
-        os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{port}"
+    with serving("moto.server", "-H", "127.0.0.1", "-p") as address:
+        os.environ["AWS_ENDPOINT_URL"] = address
         system = s3fs.S3FileSystem(use_listings_cache=False)
         system.mkdir("bucket")
         yield system
-        server.terminate()
 
 
 @pytest.fixture(scope="session")

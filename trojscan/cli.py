@@ -44,6 +44,7 @@ Workers = Annotated[int | None, Option(help="0 works in this process, without Ra
 Address = Annotated[str | None, Option(help="An existing Ray cluster. Default: a private one on this machine.")]
 GpuShare = Annotated[float | None, Option(help="GPUs for each worker, from 0 to 1. Default: 1 where there are GPUs.")]
 Exclude = Annotated[list[str] | None, Option(metavar="GLOB", help="Leave these paths out, and count them.")]
+TagVersions = Annotated[bool, Option("--tag-versions", help="Write each verdict to its MLflow model version, as tags.")]
 _RATE_HELP = "Share of clean models that may be flagged."
 
 
@@ -77,7 +78,7 @@ def _finish(verdicts: Any, run: str) -> None:
 
 @app.command()
 def scan(
-    zoo: Annotated[str, Argument(help="A manifest, a folder, one checkpoint or an hf:// id.")],
+    zoo: Annotated[str, Argument(help="A manifest, a folder, one checkpoint, an hf:// id or a models:/ URI.")],
     out: Annotated[
         str, Option(metavar="RUN", help="The run folder. Scanning into it again measures only what changed.")
     ],
@@ -120,6 +121,7 @@ def scan(
     acknowledgements: Annotated[
         str | None, Option(metavar="FILE", help="Also accept what `acknowledge` wrote to this file.")
     ] = None,
+    tag_versions: TagVersions = False,
 ) -> None:
     """Measure every model of a zoo, judge it and write the report."""
     options = {name: value for name, value in locals().items() if name not in ("option", "trust_module")}
@@ -187,13 +189,16 @@ def evaluate(
 
 @app.command()
 def report(
-    run: Run, detector: DetectorChoice = None, false_alarm_rate: Annotated[float | None, Option(help=_RATE_HELP)] = None
+    run: Run,
+    detector: DetectorChoice = None,
+    false_alarm_rate: Annotated[float | None, Option(help=_RATE_HELP)] = None,
+    tag_versions: TagVersions = False,
 ) -> None:
     """Write the verdicts and the report again from stored features."""
     from trojscan.base import storage
     from trojscan.jobs import stored_runs
 
-    stored_runs.report(run, detector, false_alarm_rate)
+    stored_runs.report(run, detector, false_alarm_rate, tag_versions)
     print("Report:", _shown(storage.join(storage.absolute(run), "report.html")))
 
 

@@ -1,6 +1,4 @@
 import json
-import logging
-import signal
 from dataclasses import replace
 from datetime import date
 from urllib.parse import quote
@@ -13,7 +11,6 @@ from hypothesis import strategies as st
 
 import trojscan
 from trojscan import TrojscanError
-from trojscan.cli import main
 from trojscan.jobs import reviewing, stored_runs
 from trojscan.report import acknowledgements, gate
 from trojscan.report.acknowledgements import Acknowledgement, read_file, write_file
@@ -24,22 +21,6 @@ HASH = "ab" * 32
 @pytest.fixture
 def copies(scanned, tmp_path):
     return Copies(scanned, tmp_path / "run")
-
-
-@pytest.fixture
-def command(capsys, monkeypatch):
-    """The command line in this process: its status, and all that it printed."""
-    logger = logging.getLogger("trojscan")
-    for name in ("handlers", "propagate", "level"):
-        monkeypatch.setattr(logger, name, getattr(logger, name))
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
-
-    def run(*arguments):
-        with pytest.raises(SystemExit) as end:
-            main(list(map(str, arguments)))
-        return end.value.code, "".join(capsys.readouterr())
-
-    return run
 
 
 @pytest.fixture

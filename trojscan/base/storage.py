@@ -15,10 +15,11 @@ from typing import IO, Any
 
 import fsspec
 
+from trojscan.base import registry
 from trojscan.base.errors import TrojscanError, describe
 from trojscan.base.secrets import redact
 
-_URL = re.compile(r"^[a-z][a-z0-9+.-]+://", re.IGNORECASE)
+_URL = re.compile(rf"(?i:[a-z][a-z0-9+.-]+)://|{registry.ROOT}(/|$)")
 _S3 = ("s3://", "s3a://")
 _HTTP = ("http://", "https://")
 _ABSENT = (FileNotFoundError, NotADirectoryError)
@@ -56,6 +57,10 @@ def is_url(location: str) -> bool:
     return bool(_URL.match(location))
 
 
+def without_scheme(location: str) -> str:
+    return location[scheme.end() :] if (scheme := _URL.match(location)) else location
+
+
 def absolute(location: str | os.PathLike[str], base: str | None = None) -> str:
     """`location` in a form that means the same in any working directory. A relative one starts at `base`."""
     text = os.fspath(location).removeprefix("file://")
@@ -79,9 +84,9 @@ def join(location: str, *parts: str) -> str:
 def parent(location: str) -> str:
     if not is_url(location):
         return os.path.dirname(location)
-    scheme, _, path = location.partition("://")
+    scheme = location.removesuffix(path := without_scheme(location))
     path = path.partition("?")[0] if location.startswith(_HTTP) else path
-    return f"{scheme}://{path.rpartition('/')[0] or path}"
+    return scheme + (path.rpartition("/")[0] or path)
 
 
 def name(location: str) -> str:
@@ -89,7 +94,7 @@ def name(location: str) -> str:
 
 
 @contextlib.contextmanager
-def _failures(action: str, location: str) -> Iterator[None]:
+def failures(action: str, location: str) -> Iterator[None]:
     """Each client library has errors of its own, and few of them are `OSError`."""
     try:
         yield
@@ -111,6 +116,8 @@ def _failures(action: str, location: str) -> Iterator[None]:
 
 def _locate(url: str) -> tuple[Any, str]:
     """Not fsspec's `url_to_fs`, which would split a key at `::`."""
+    if registry.is_registered(url):
+        return registry.RegistryFiles(), url
     scheme, _, rest = url.partition("://")
     if "::" in rest.partition("/")[0].rpartition("]")[2] or re.search(r"::[a-z0-9]+://", url):
         raise TrojscanError(f"{redact(url)} chains several file systems, which is not supported")
@@ -138,7 +145,7 @@ def _local_info(found: os.stat_result) -> FileInfo:
 
 
 def info(location: str) -> FileInfo:
-    with _failures("read", location):
+    with failures("read", location):
         if not is_url(location):
             return _local_info(os.stat(location))
         system, path = _locate(location)
@@ -160,7 +167,7 @@ def exists(location: str) -> bool:
 def is_folder(location: str) -> bool:
     details = _info_if_any(location)
     if details and not details.is_folder and is_url(location) and (not details.size or location.startswith(_HTTP)):
-        with _failures("list", location):  # an empty object may mark a folder, and a web page may index one
+        with failures("list", location):  # an empty object may mark a folder, and a web page may index one
             system, path = _locate(location)
             return bool(system.isdir(path))
     return bool(details and details.is_folder)
@@ -243,7 +250,7 @@ def _walk_remote(folder: str, depth: int | None, hidden: bool) -> Tree:
 
 def walk(folder: str, depth: int | None = None, hidden: bool = True) -> Tree:
     """Leaves out only the folders of version control. Empty if there is no such folder."""
-    with _failures("list", folder):
+    with failures("list", folder):
         return (_walk_remote if is_url(folder) else _walk_local)(folder, depth, hidden)
 
 
@@ -251,7 +258,7 @@ def find(folder: str, depth: int | None = None, hidden: bool = False) -> dict[st
     """The files below `folder` by relative path, sorted. Empty if there is no such folder."""
     tree = walk(folder, depth, hidden)
     for path, error in tree.unreadable.items():
-        with _failures("list", join(folder, path)):
+        with failures("list", join(folder, path)):
             raise error
     return dict(sorted(tree.files.items()))
 
@@ -264,7 +271,7 @@ def _open_local(path: str) -> IO[bytes]:
 
 def read_bytes(location: str, most: int | None = None) -> bytes:
     """The whole file, or its first `most` bytes."""
-    with _failures("read", location):
+    with failures("read", location):
         if not is_url(location):
             with _open_local(location) as file:
                 return file.read(most or -1)
@@ -276,7 +283,7 @@ def read_bytes(location: str, most: int | None = None) -> bytes:
 @contextlib.contextmanager
 def opened(location: str) -> Iterator[IO[bytes]]:
     """For reading a few parts of a large file. Whatever the caller lets rise counts as a failure to read."""
-    with _failures("read", location):
+    with failures("read", location):
         if is_url(location):
             system, path = _locate(location)
             file = system.open(path, "rb", block_size=_BLOCK_BYTES)
@@ -288,7 +295,7 @@ def opened(location: str) -> Iterator[IO[bytes]]:
 
 def write_bytes(location: str, content: bytes) -> None:
     """Readers see the old content or the new, never a part."""
-    with _failures("write", location):
+    with failures("write", location):
         if is_url(location):
             system, path = _locate(location)
             system.pipe_file(path, content)
@@ -307,7 +314,7 @@ def write_bytes(location: str, content: bytes) -> None:
 
 def remove(locations: list[str]) -> None:
     for location in locations:
-        with _failures("remove", location), contextlib.suppress(FileNotFoundError):
+        with failures("remove", location), contextlib.suppress(FileNotFoundError):
             if is_url(location):
                 system, path = _locate(location)
                 system.rm_file(path)

@@ -6,6 +6,7 @@ from trojscan.base import storage
 from trojscan.detector.detector import Detector
 from trojscan.detector.judging import Judgement
 from trojscan.report.outputs import write_outputs
+from trojscan.report.registry_tags import tag_versions
 from trojscan.run.description import RunDescription
 
 _GIVEN_DETECTOR = "given_detector.json"
@@ -19,7 +20,10 @@ def keep_detector(run: str, detector: Detector | str | None) -> str | None:
     return _GIVEN_DETECTOR
 
 
-def publish(run: str, judgement: Judgement, description: RunDescription) -> pd.DataFrame:
+def publish(run: str, judgement: Judgement, description: RunDescription, tag: bool = False) -> pd.DataFrame:
     if judgement.origin == "fitted":
         judgement.detector.save(storage.join(run, "detector.json"))
-    return write_outputs(run, judgement, description)
+    verdicts = write_outputs(run, judgement, description)
+    if tag:
+        tag_versions(verdicts)
+    return verdicts

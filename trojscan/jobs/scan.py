@@ -17,13 +17,14 @@ from trojscan.jobs.publishing import keep_detector, publish
 from trojscan.report.acknowledgements import Acknowledgement, keep_given, read_file
 from trojscan.report.gate import parse_fail_on
 from trojscan.report.history import new_audit_name
+from trojscan.report.registry_tags import versions_among
 from trojscan.run.audit import measure_zoo
 from trojscan.run.description import DEFAULT_FAIL_ON, RunDescription, refuse_foreign_folder
 from trojscan.run.status import RunClaim
 from trojscan.zoo.columns import anchored
 from trojscan.zoo.listing import survey_zoo
 
-_NOT_OF_THE_REQUEST = ("zoo", "out", "exclude", "fail_on", "acknowledgements", "unknown")
+_NOT_OF_THE_REQUEST = ("zoo", "out", "exclude", "fail_on", "acknowledgements", "tag_versions", "unknown")
 
 
 def scan(
@@ -55,6 +56,7 @@ def scan(
     exclude: str | Sequence[str] = (),
     fail_on: str | Iterable[str] = DEFAULT_FAIL_ON,
     acknowledgements: Location | None = None,
+    tag_versions: bool = False,
     workers: int | None = None,
     address: str | None = None,
     gpu_share: float | None = None,
@@ -69,11 +71,18 @@ def scan(
     globs = [exclude] if isinstance(exclude, str) else list(exclude)
     given = None if acknowledgements is None else read_file(storage.absolute(acknowledgements))
     request = make_request(**options, **unknown)
-    return _scan(storage.absolute(zoo), storage.absolute(out), request, globs, parse_fail_on(fail_on), given)
+    places = storage.absolute(zoo), storage.absolute(out)
+    return _scan(*places, request, globs, parse_fail_on(fail_on), given, tag_versions)
 
 
 def _scan(
-    zoo: str, run: str, request: Request, exclude: list[str], fail_on: list[str], given: list[Acknowledgement] | None
+    zoo: str,
+    run: str,
+    request: Request,
+    exclude: list[str],
+    fail_on: list[str],
+    given: list[Acknowledgement] | None,
+    tag: bool,
 ) -> pd.DataFrame:
     refuse_foreign_folder(run)
     settings, survey = request.settings, survey_zoo(zoo, request.defaults, exclude, run)
@@ -81,6 +90,8 @@ def _scan(
         request.detector is None and all(entry.label is None for entry in survey.entries)
     ):
         require_calibrated(settings)  # refuses now what it could not judge afterwards
+    if tag:
+        versions_among(entry.uri for entry in survey.entries)
     with RunClaim(run) as claim:
         survey.remember()
         if settings.methods.get("ulp") == {}:
@@ -105,4 +116,4 @@ def _scan(
         records = measure_zoo(survey.entries, run, settings, request.execution, claim)
         description = replace(description, detector=keep_detector(run, request.detector), measured=True)
         description.save(run)
-        return publish(run, judge(records, settings, request.detector, request.false_alarm_rate), description)
+        return publish(run, judge(records, settings, request.detector, request.false_alarm_rate), description, tag)

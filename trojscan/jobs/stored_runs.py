@@ -46,7 +46,9 @@ def rejudge(run: str, detector: Location | None = None, false_alarm_rate: float 
     return judge(stored_records(run, description), description.settings, chosen, rate)
 
 
-def report(run: Location, detector: Location | None = None, false_alarm_rate: float | None = None) -> pd.DataFrame:
+def report(
+    run: Location, detector: Location | None = None, false_alarm_rate: float | None = None, tag_versions: bool = False
+) -> pd.DataFrame:
     """Write the verdicts and the report again from the stored features."""
     run = storage.absolute(run)
     description = RunDescription.load(run)
@@ -54,7 +56,7 @@ def report(run: Location, detector: Location | None = None, false_alarm_rate: fl
         judgement = rejudge(run, detector, false_alarm_rate)
         chosen = description.detector if detector is None else keep_detector(run, load_detector(detector))
         replace(description, detector=chosen, false_alarm_rate=judgement.false_alarm_rate).save(run)
-        return publish(run, judgement, description)
+        return publish(run, judgement, description, tag_versions)
 
 
 def evaluate(run: Location, by: Sequence[str] | None = None, detector: Location | None = None) -> dict[str, Any] | None:

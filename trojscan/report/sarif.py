@@ -8,7 +8,7 @@ from urllib.parse import quote
 import pandas as pd
 
 from trojscan import __version__
-from trojscan.base import storage
+from trojscan.base import registry, storage
 from trojscan.base.errors import Cause
 from trojscan.base.settings import FORMAT_VERSION, digest
 from trojscan.base.text import printable
@@ -43,7 +43,9 @@ def _plain(text: str) -> str:
 
 def _artifact(uri: str, bases: dict[str, dict[str, str]]) -> dict[str, str]:
     """Relative wherever it can be, since code hosts place results by their path in the checkout."""
-    if storage.is_url(uri):
+    if registry.is_registered(uri):
+        base, start, path = "models", f"{registry.ROOT}/", quote(storage.without_scheme(uri))
+    elif storage.is_url(uri):
         scheme, _, rest = uri.partition("://")
         host, _, path = rest.partition("/")
         base, start = f"{scheme}:{host}", f"{scheme}://{quote(host, ':[]')}/"

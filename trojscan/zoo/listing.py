@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from trojscan.base import storage
+from trojscan.base import registry, storage
 from trojscan.base.errors import TrojscanError
 from trojscan.base.secrets import redact
 from trojscan.base.text import encodable, printable, spreadsheet_cell
@@ -17,6 +17,7 @@ from trojscan.zoo.exclusions import Exclusions
 from trojscan.zoo.layouts import describe_models
 from trojscan.zoo.manifest import MANIFEST_SUFFIXES, format_manifest, read_manifest
 from trojscan.zoo.memo import Memo, for_each
+from trojscan.zoo.registered import pinned, registry_rows
 from trojscan.zoo.rows import free_id, make_entries
 from trojscan.zoo.signatures import named_like_model
 
@@ -51,7 +52,7 @@ class _Surveyor:
         return make_entries({cells["uri"]: cells for cells in found}, self._root, self._defaults, typed=False)
 
     def listed(self, rows: dict[str, dict[str, str]]) -> list[ModelEntry]:
-        entries = make_entries(rows, self._root, self._defaults)
+        entries = [replace(entry, uri=pinned(entry.uri)) for entry in make_entries(rows, self._root, self._defaults)]
         self.excluded |= {entry.uri for entry in entries if entry.uri in self.exclusions}
         return self._with_side_files([entry for entry in entries if entry.uri not in self.excluded])
 
@@ -94,7 +95,7 @@ def _may_be_folder(uri: str) -> bool:
     return not uri.startswith((HUB_PREFIX, "http://", "https://")) and not named_like_model(storage.name(uri))
 
 
-def _checked_defaults(defaults: Mapping[str, str]) -> dict[str, str]:
+def checked_defaults(defaults: Mapping[str, str]) -> dict[str, str]:
     parse_cells(defaults, "the options")
     cells = anchored(defaults, storage.absolute("."))
     if examples := cells.get("examples"):
@@ -112,14 +113,17 @@ def survey_zoo(
     `run` is the run folder that may hold what an earlier survey remembered.
     """
     zoo, memo = storage.absolute(zoo), Memo(run)
-    cells = _checked_defaults(defaults or {})
-    on_hub = zoo.startswith(HUB_PREFIX)
-    if not on_hub and not storage.exists(zoo):
+    cells = checked_defaults(defaults or {})
+    on_hub, registered = zoo.startswith(HUB_PREFIX), registry.is_registered(zoo)
+    if not (on_hub or registered or storage.exists(zoo)):
         raise TrojscanError(f"there is no manifest, folder or checkpoint at {redact(zoo)}")
-    is_folder = not on_hub and storage.is_folder(zoo)
-    surveyor = _Surveyor(zoo if is_folder else storage.parent(zoo), cells, exclude, memo)
+    is_folder = not (on_hub or registered) and storage.is_folder(zoo)
+    root = registry.ROOT if registered else zoo if is_folder else storage.parent(zoo)
+    surveyor = _Surveyor(root, cells, exclude, memo)
     if on_hub:
         entries = surveyor.listed({zoo: {"uri": zoo}})
+    elif registered:
+        entries = surveyor.listed(registry_rows(zoo))
     elif not is_folder:
         is_manifest = storage.name(zoo).lower().endswith(MANIFEST_SUFFIXES)
         single = {redact(zoo): {"uri": zoo, "model_id": storage.name(zoo)}}

@@ -17,7 +17,7 @@ Rows = dict[str, dict[str, str]]  # by the place that messages name
 
 
 def _short_name(uri: str) -> str:
-    path = redact(uri).partition("://")[2] if storage.is_url(uri) else uri.replace("\\", "/")
+    path = storage.without_scheme(redact(uri)) if storage.is_url(uri) else uri.replace("\\", "/")
     return re.sub(r"(/model)?(\.(pt|pth|th|tar|bin|ckpt|onnx|pt2|safetensors|pkl))+$", "", posixpath.normpath(path))
 
 
