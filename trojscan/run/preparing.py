@@ -29,6 +29,7 @@ class Prepared:
     classifier: Classifier
     examples: Examples | None
     network: str  # the verdicts column of that name
+    source: Loaded | None = None  # only on request, since it weighs as much as the classifier
 
 
 def _settled(loaded: Loaded, stated: Shape | None, of_examples: Shape | None) -> tuple[Loaded, Shape]:
@@ -66,7 +67,11 @@ def _examples_by_output(classifiers: list[Classifier], examples: Examples | None
 
 
 def prepare(
-    loaded: Loaded, stated: Preprocessing, given: Mapping[str, bytes] | Examples | None, place: Place
+    loaded: Loaded,
+    stated: Preprocessing,
+    given: Mapping[str, bytes] | Examples | None,
+    place: Place,
+    keep_source: bool = False,
 ) -> list[Prepared]:
     """One for each class output of the network, the main one first; again for single images, if those fare otherwise.
 
@@ -103,6 +108,6 @@ def prepare(
                 names, classifiers, _examples_by_output(classifiers, examples), strict=True
             ):
                 output = f"output {printable(name[:40])}" if len(names) > 1 else ""
-                parts = loaded.description, output, way, remark
-                prepared.append(Prepared(classifier, own, "; ".join(filter(None, parts))))
+                parts, source = (loaded.description, output, way, remark), network if keep_source else None
+                prepared.append(Prepared(classifier, own, "; ".join(filter(None, parts)), source))
     return prepared

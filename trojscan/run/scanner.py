@@ -23,7 +23,9 @@ from trojscan.run.records import Fetched, Measurement, Order, Task
 from trojscan.zoo.entry import ModelEntry
 
 
-def prepared_networks(contents: Contents, settings: Settings, place: Place) -> Iterator[Prepared]:
+def prepared_networks(
+    contents: Contents, settings: Settings, place: Place, keep_source: bool = False
+) -> Iterator[Prepared]:
     """Every network of an entry, each traced only when it is asked for."""
     entry, steps = contents.entry, contents.entry.preprocessing
     loaded = load_networks(
@@ -31,7 +33,11 @@ def prepared_networks(contents: Contents, settings: Settings, place: Place) -> I
     )
     contents.model = {}  # the file's bytes weigh as much as the weights
     while loaded:
-        yield from prepare(loaded.pop(0), steps, contents.examples, place)
+        yield from prepare(loaded.pop(0), steps, contents.examples, place, keep_source)
+
+
+def prepared_network(contents: Contents, settings: Settings, place: Place, index: int) -> Prepared:
+    return next(itertools.islice(prepared_networks(contents, settings, place), index, None))
 
 
 def make_subject(prepared: Prepared, entry: ModelEntry, settings: Settings) -> Subject:
@@ -41,8 +47,7 @@ def make_subject(prepared: Prepared, entry: ModelEntry, settings: Settings) -> S
 def load_subject(task: Task, settings: Settings, place: Place, network: int = 0) -> Subject:
     """One network of an entry, for work outside a scan."""
     contents = Fetcher().fetch(task)[1]
-    prepared = next(itertools.islice(prepared_networks(contents, settings, place), network, None))
-    subject = make_subject(prepared, task.entry, settings)
+    subject = make_subject(prepared_network(contents, settings, place, network), task.entry, settings)
     subject.sha256 = contents.sha256
     return subject
 
