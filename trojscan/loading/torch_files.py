@@ -6,7 +6,7 @@ import re
 import zipfile
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -63,6 +63,20 @@ def is_tensor(value: Any) -> bool:
     return isinstance(value, Record) and value.maker.name.startswith("_rebuild_")
 
 
+def _once(read: Callable[[], bytes | memoryview]) -> Callable[[], Tensor]:
+    """A storage is read when the first tensor needs it."""
+    return cache(lambda: torch.from_numpy(np.frombuffer(read(), np.uint8).copy()))
+
+
+class Stored(NamedTuple):
+    """The bytes of one storage, and where they lie: in an archive's member, or at a place in a stream."""
+
+    raw: Callable[[], Tensor]
+    member: str = ""
+    stream: bytes = b""
+    start: int = 0
+
+
 class TorchFile:
     """`root` describes the saved object; `tensor` turns the description of a tensor into the real thing."""
 
@@ -72,7 +86,7 @@ class TorchFile:
         self._room = limits.unpacked_room(len(content))
         self._tensor_bytes = 0
         self._tensors: dict[Record, Tensor] = {}
-        self._storages: dict[int, Callable[[], Tensor]] = {}
+        self._storages: dict[int, Stored] = {}
         try:
             self.root = self._read_archive(content) if content.startswith(b"PK") else self._read_stream(content)
             self._nested = {}
@@ -89,13 +103,29 @@ class TorchFile:
     def embeds_code(self) -> bool:
         return self._reader.embeds_code
 
+    @property
+    def storages(self) -> list[Stored]:
+        return list({id(stored): stored for stored in self._storages.values()}.values())
+
+    def views(self) -> list[Tensor]:
+        """The dense tensors in their own types. Writing to one changes its storage.
+
+        A layer's plain attributes are left out: there pruning keeps a weight that every pass computes anew.
+        """
+        records = self._reader.records
+        plain = {id(value) for record in records if record.is_layer for value in record.state.values()}
+        kinds = ((one.maker.name.removeprefix("_rebuild_"), one.args) for one in records if id(one) not in plain)
+        return [self._view(kind, args) for kind, args in kinds if kind in ("tensor", "tensor_v2", "tensor_v3")]
+
     def _read_archive(self, content: bytes) -> Any:
         archive = open_archive(content)
         folder = archive.namelist()[0].partition("/")[0]
         root = self._reader.read(io.BytesIO(read_member(archive, f"{folder}/data.pkl")))
         if f"{folder}/byteorder" in archive.namelist() and read_member(archive, f"{folder}/byteorder") != b"little":
             raise UnscannableError(Cause.UNSUPPORTED, "The file was saved on a big-endian machine; save it again.")
-        self._attach(self._reader.persistents, lambda key: read_member(archive, f"{folder}/data/" + key))
+        members = {storage.key[2]: f"{folder}/data/{storage.key[2]}" for storage in self._reader.persistents}
+        stored = {key: Stored(_once(partial(read_member, archive, name)), name) for key, name in members.items()}
+        self._attach(self._reader.persistents, stored)
         return root
 
     def _read_stream(self, content: bytes) -> Any:
@@ -110,21 +140,18 @@ class TorchFile:
         _, _, root, keys = (self._reader.read(stream) for _ in range(4))
         storages = self._reader.persistents[known:]
         widths = {storage.key[2]: STORAGE_TYPES[storage.key[1].name].itemsize for storage in storages}
-        position, spans = stream.tell(), {}
+        position, stored = stream.tell(), {}
         for key in keys:
             start = position + 8
             position = start + int.from_bytes(content[position:start], "little") * widths[key]
             if position > len(content):
                 raise EOFError("the file ends inside its weights")
-            spans[key] = memoryview(content)[start:position]
-        self._attach(storages, spans.__getitem__)
+            stored[key] = Stored(_once(memoryview(content)[start:position].toreadonly), "", content, start)
+        self._attach(storages, stored)
         return root
 
-    def _attach(self, storages: list[Persistent], read: Callable[[str], bytes | memoryview]) -> None:
-        """Each storage is read once, when the first tensor needs it."""
-        load = cache(lambda key: torch.from_numpy(np.frombuffer(read(key), np.uint8).copy()))
-        for storage in storages:
-            self._storages[id(storage)] = partial(load, storage.key[2])
+    def _attach(self, storages: list[Persistent], stored: dict[str, Stored]) -> None:
+        self._storages |= {id(storage): stored[storage.key[2]] for storage in storages if storage.key[2] in stored}
 
     def _spend(self, count: int) -> None:
         self._tensor_bytes += count
@@ -142,7 +169,7 @@ class TorchFile:
 
     def _storage(self, value: Any) -> Tensor:
         value = self._nested[value] if isinstance(value, Record) else value
-        raw, dtype = self._storages[id(value)](), STORAGE_TYPES[value.key[1].name]
+        raw, dtype = self._storages[id(value)].raw(), STORAGE_TYPES[value.key[1].name]
         return raw.view(dtype) if len(raw) else torch.empty(0, dtype=dtype)
 
     def array(self, record: Record) -> Any:
@@ -173,15 +200,18 @@ class TorchFile:
             return self._dense(args[0].args[0], args[1])
         if "tensor" not in kind or kind.startswith("device"):
             return self.tensor(args[0])
-        offset, shape, strides = args[1:4]
-        self._spend_on(shape)
-        source = self._storage(args[0])
-        source = source.view(vars(torch)[args[6].name]) if kind == "tensor_v3" else source
-        tensor = source.as_strided(shape, strides, offset)
+        tensor = self._view(kind, args)
         if kind == "qtensor":
             scheme: list[Any] = [self.tensor(part) if is_tensor(part) else part for part in args[4]]
             return quantised.dequantised(tensor, *scheme)
         return tensor
+
+    def _view(self, kind: str, args: tuple[Any, ...]) -> Tensor:
+        offset, shape, strides = args[1:4]
+        self._spend_on(shape)
+        source = self._storage(args[0])
+        source = source.view(vars(torch)[args[6].name]) if kind == "tensor_v3" else source
+        return source.as_strided(shape, strides, offset)
 
     def _dense(self, layout: str, data: tuple[Any, ...]) -> Tensor:
         parts = [self.tensor(part) for part in data if is_tensor(part)]
