@@ -2,6 +2,7 @@ import csv
 import re
 import shlex
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -15,6 +16,8 @@ import trojscan
 from trojscan.cli import app
 from trojscan.jobs import reviewing, stored_runs
 from trojscan.jobs.explain import explain
+from trojscan.report import confirmations
+from trojscan.report.confirmations import Confirmation
 from trojscan.report.pictures import png, trigger_picture
 from trojscan.triggers.trigger import Trigger
 from trojscan.zoo.manifest import format_manifest
@@ -223,6 +226,21 @@ def test_the_pages_own_command_acknowledges_a_finding_and_moves_it_down(copies, 
     assert re.fullmatch(r"Acknowledged by \S+ on [\d-]{10}: why", page.inner_text(".review"))
     page.click(".accepted")
     assert (len(opened(decide(page))), page.locator(".review").count()) == (1, 0)
+
+
+def test_a_longer_look_orders_the_findings_and_a_mitigated_copy_is_named(copies, visit):
+    records = [copies.flagged(name) for name in ("doubtful", "open", "sure")]
+    clear = copies.clear("copy")
+    records.append(replace(clear, measurement=replace(clear.measurement, repaired_from=records[2].sha256)))
+    for row, outcome in zip(copies.audit(records).iloc[[0, 2]].itertuples(), ("dismissed", "confirmed"), strict=True):
+        found = Confirmation(row.Index, row.sha256, True, row.target_class, "2030-01-02", outcome, 0.5, "<b>Why</b>.")
+        confirmations.store(str(copies.run), found)
+    copies.audit(records)
+    page = visit(copies.run)
+    assert names_in(page) == ["sure", "open", "doubtful", "copy"]
+    assert page.locator(".verdict .tag").all_inner_texts() == ["confirmed", "dismissed", "mitigated"]
+    assert page.inner_text(".review") == "Confirmed on 2030-01-02, with probability 0.50. <b>Why</b>."
+    assert page.inner_text(".repair") == f"trojscan repair {copies.run} sure --out COPY"
 
 
 def test_the_replay_snippet_runs_as_it_stands(scanned, visit, capsys, monkeypatch, tmp_path):

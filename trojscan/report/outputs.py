@@ -9,7 +9,7 @@ from trojscan.base import storage
 from trojscan.base.settings import FORMAT_VERSION
 from trojscan.base.text import spreadsheet_cell
 from trojscan.detector.judging import Judgement
-from trojscan.report import history
+from trojscan.report import confirmations, history
 from trojscan.report.acknowledgements import Reviews
 from trojscan.report.findings import collect_evidence, stored_inside
 from trojscan.report.html import render
@@ -31,7 +31,8 @@ def _csv(verdicts: pd.DataFrame) -> str:
 
 def write_outputs(run: str, judgement: Judgement, description: RunDescription) -> pd.DataFrame:
     """Returns the verdicts, with the summary in their `attrs`."""
-    verdicts = without_secrets(gated(verdict_table(judgement), Reviews(run), description.fail_on))
+    verdicts = confirmations.with_confirmations(verdict_table(judgement), confirmations.stored_in(run))
+    verdicts = without_secrets(gated(verdicts, Reviews(run), description.fail_on))
     audited = verdicts.assign(evidence_key=[history.evidence_key(record) for record in judgement.records])
     changes = history.changes_since_last(run, description.audit, audited)
     summary = without_secrets(summarise(judgement, verdicts, description, changes))

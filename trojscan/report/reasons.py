@@ -101,6 +101,13 @@ def clear_reason(network: MeasuredNetwork) -> str:
     return " ".join(map(_sentence, [lead, *_gaps(network), *_circumstances(network)]))
 
 
+def repaired_reason(original: str) -> str:
+    return (
+        f"Mitigated: the file says that it was repaired from the flagged model {original[:12]}, so a scan may miss "
+        "what is left of that backdoor."
+    )
+
+
 def no_evidence_reason(network: MeasuredNetwork, methods: list[str], searches: bool) -> str:
     """`searches` says whether the scan included inversion."""
     if not network.is_complete:

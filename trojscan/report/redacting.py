@@ -7,7 +7,7 @@ import pandas as pd
 
 from trojscan.base.secrets import redact_field
 
-_OWN_WORDS = ("sha256", "verdict", "cause")  # columns that other outputs look things up by
+_OWN_WORDS = ("sha256", "verdict", "cause", "confirmation")  # columns that other outputs look things up by
 
 
 def without_secrets[T](content: T) -> T:

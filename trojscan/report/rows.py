@@ -91,7 +91,8 @@ def page_rows(verdicts: pd.DataFrame, details: list[Row], summary: Row, evidence
             "evidence": evidence.get(place),
         }
         row |= {name: verdict[name] for name in ("verdict", "cause", "label", "acknowledged", "fails")}
-        row |= {name: short(verdict[name]) for name in ("uri", "reason", "acknowledgement")}
+        row |= {name: short(verdict[name]) for name in ("uri", "reason", "acknowledgement", "confirmation")}
+        row |= {"look": short(verdict["confirmation_reason"]), "original": short(verdict["repaired_from"])}
         if verdict["verdict"] == "unscanned":
             row |= {"score": None, "parts": None}
         else:

@@ -12,6 +12,7 @@ from trojscan.base import registry, storage
 from trojscan.base.errors import Cause
 from trojscan.base.settings import FORMAT_VERSION, digest
 from trojscan.base.text import printable
+from trojscan.report import confirmations
 from trojscan.report.causes import CAUSES
 from trojscan.report.gate import FLAGGED, outcomes
 
@@ -19,12 +20,23 @@ _SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sa
 _RULES = {
     FLAGGED: (
         "Suspected trojan",
-        "Read the finding in report.html and replay it; then reject or acknowledge the model.",
+        "Read the finding in report.html and run `trojscan confirm`; then reject, repair or acknowledge the model.",
     ),
     **{cause.value: (f"Unscanned: {title[0].lower()}{title[1:]}", fix) for cause, (title, fix) in CAUSES.items()},
 }
 _SEVERITIES = {FLAGGED: "8.0", Cause.UNSAFE.value: "9.0"}  # GitHub's high and critical
-_PROPERTIES = ("model_id", "uri", "sha256", "verdict", "probability", "threshold", "target_class", "coverage")
+_PROPERTIES = (
+    "model_id",
+    "uri",
+    "sha256",
+    "verdict",
+    "probability",
+    "threshold",
+    "target_class",
+    "coverage",
+    "repaired_from",
+    *confirmations.COLUMNS,
+)
 
 
 def _rule(outcome: str) -> dict[str, Any]:
@@ -66,10 +78,11 @@ def _result(row: dict[Any, Any], bases: dict[str, dict[str, str]]) -> dict[str, 
         "logicalLocations": [{"name": row["model_id"], "kind": "resource"}],
     }
     review = {"kind": "external", "status": "accepted", "justification": row["acknowledgement"]}
+    looked = "" if pd.isna(row["confirmation_reason"]) else f" {row['confirmation_reason']}"
     return {
         "ruleId": row["outcome"],
         "level": "error" if row["fails"] else "note" if row["acknowledged"] else "warning",
-        "message": {"text": _plain(f"{row['model_id']} is {row['verdict']}. {row['reason']}")},
+        "message": {"text": _plain(f"{row['model_id']} is {row['verdict']}. {row['reason']}{looked}")},
         "locations": [location],
         "partialFingerprints": {"model/v1": digest(row["model_id"], row["sha256"], row["outcome"])},
         "suppressions": [review] if row["acknowledged"] else [],

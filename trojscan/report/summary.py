@@ -11,6 +11,7 @@ from trojscan.base.settings import FORMAT_VERSION
 from trojscan.base.text import markdown_code, printable
 from trojscan.detector.evaluation import evaluation
 from trojscan.detector.judging import Judgement
+from trojscan.report.confirmations import CONFIRMED, DISMISSED, OUTCOMES
 from trojscan.report.gate import exit_status
 from trojscan.report.history import worded_changes
 from trojscan.run.description import RunDescription
@@ -44,6 +45,8 @@ def summarise(
             "acknowledged": {verdict: int((accepted == verdict).sum()) for verdict in ("flagged", "unscanned")},
             "lapsed": int((is_open & verdicts.acknowledgement.notna()).sum()),
         },
+        "confirmations": {word: verdicts.model_id[verdicts.confirmation.isin([word])].tolist() for word in OUTCOMES},
+        "mitigated": verdicts.model_id[verdicts.repaired_from.notna()].tolist(),
         "excluded": description.excluded,
         "other_files": description.other_files,
         "unscanned_by_cause": {str(cause): int(count) for cause, count in verdicts.cause.value_counts().items()},
@@ -75,6 +78,10 @@ def headline(summary: dict[str, Any]) -> list[str]:
         lines.append(f"{gate['tolerated']} model(s) pass only because of --fail-on {','.join(gate['fail_on'])}.")
     if gate["lapsed"]:
         lines.append(f"{gate['lapsed']} acknowledgement(s) no longer hold.")
+    if any((looks := summary["confirmations"]).values()):
+        lines.append(f"A longer look confirmed {len(looks[CONFIRMED])} and dismissed {len(looks[DISMISSED])}.")
+    if summary["mitigated"]:
+        lines.append(f"{len(summary['mitigated'])} model(s) are mitigated copies, which `trojscan repair` wrote.")
     if summary["excluded"]:
         lines.append(f"{summary['excluded']} file(s) were left out by --exclude.")
     if changes := summary["changes"]:
@@ -85,9 +92,14 @@ def headline(summary: dict[str, Any]) -> list[str]:
 
 def _attention(verdicts: pd.DataFrame) -> pd.DataFrame:
     """Unsafe files, then open findings, then the other unscanned models; and those that fail the job first."""
-    rows = verdicts[(verdicts.verdict != "clear") & ~verdicts.acknowledged]
-    urgency = rows.probability.fillna(-1).mask((rows.cause == "unsafe").fillna(False), 2) + 10 * rows.fails
+    rows = verdicts[((verdicts.verdict != "clear") | verdicts.confirmation.isin([CONFIRMED])) & ~verdicts.acknowledged]
+    likelihood = rows.confirmation_probability.fillna(rows.probability).fillna(-1)
+    urgency = likelihood.mask((rows.cause == "unsafe").fillna(False), 2) + 10 * rows.fails
     return rows.loc[urgency.sort_values(ascending=False, kind="stable").index]
+
+
+def _standing(row: dict[Any, Any]) -> str:
+    return row["verdict"] if pd.isna(row["confirmation"]) else f"{row['verdict']}, {row['confirmation']}"
 
 
 def _probability(value: float) -> str:
@@ -105,7 +117,7 @@ def markdown(summary: dict[str, Any], verdicts: pd.DataFrame) -> str:
         for row in rows.head(_SHOWN).to_dict("records"):
             cells = (
                 markdown_code(row["model_id"][:100]),
-                row["verdict"],
+                _standing(row),
                 _probability(row["probability"]),
                 markdown_code(row["reason"][:300]),
             )
@@ -123,7 +135,7 @@ def print_summary(summary: dict[str, Any], verdicts: pd.DataFrame, report: str) 
         for heading in ("model", "verdict", "probability", "reason"):
             table.add_column(heading, overflow="fold", max_width=None if heading == "reason" else 28)
         for row in rows.head(_SHOWN).to_dict("records"):
-            verdict = Text(row["verdict"], "red" if row["verdict"] == "flagged" else "yellow")
+            verdict = Text(_standing(row), "red" if row["verdict"] == "flagged" else "yellow")
             table.add_row(
                 Text(printable(row["model_id"])),
                 verdict,

@@ -10,12 +10,12 @@ from trojscan.detector.fusion import probability
 from trojscan.detector.judging import Judgement
 from trojscan.methods.readings import MeasuredNetwork
 from trojscan.methods.table import INVERSION
-from trojscan.report import gate, reasons
+from trojscan.report import confirmations, gate, reasons
 from trojscan.report.acknowledgements import Acknowledgement, Reviews
 
 VERDICT_COLUMNS = ("model_id", "uri", "sha256", "verdict", "probability", "target_class", "reason", "seconds")
-_TEXTS = ("model_id", "uri", "sha256", "verdict", "reason", "cause", "coverage", "network")
-_ADDED_LATER = ("acknowledged", "acknowledgement", "fails", "evidence_key", "change")
+_TEXTS = ("model_id", "uri", "sha256", "verdict", "reason", "cause", "coverage", "network", "repaired_from")
+_ADDED_LATER = ("acknowledged", "acknowledgement", "fails", "evidence_key", "change", *confirmations.COLUMNS)
 
 
 def _decision(
@@ -40,9 +40,11 @@ def _row(judgement: Judgement, place: int, judged: dict[str, Any] | None) -> dic
     row: dict[str, Any] = dict.fromkeys((*VERDICT_COLUMNS, "cause", "coverage", "network", "threshold"))
     row |= {"model_id": record.model_id, "uri": record.uri, "sha256": record.sha256, "verdict": "unscanned"}
     row |= {"reason": measurement.reason, "seconds": measurement.seconds, "cause": measurement.cause}
-    row["label"] = record.label
+    row |= {"repaired_from": measurement.repaired_from, "label": record.label}
     if network := judgement.network(place):
         row |= _decision(judgement, place, judged, network) | {"coverage": reasons.coverage_line(network)}
+        if measurement.repaired_from:
+            row["reason"] = f"{reasons.repaired_reason(measurement.repaired_from)} {row['reason']}"
         row["network"] = network.description + f" (the worst of {len(networks)} networks)" * (len(networks) > 1)
         row["seconds"] += networks[0].testimony.seconds if networks[0].testimony else 0
         for reading in network.planned:

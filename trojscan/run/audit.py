@@ -198,7 +198,7 @@ def _merged(earlier: Measurement, added: Measurement) -> Measurement:
         networks[place] = replace(new, readings=kept | new.readings, testimony=old.testimony)
         seconds += sum(reading.seconds for reading in kept.values())
         passes += sum(reading.passes for reading in kept.values())
-    return Measurement(tuple(networks), seconds, passes)
+    return replace(added, networks=tuple(networks), seconds=seconds, passes=passes)
 
 
 # Only workers pay for importing torch.

@@ -42,6 +42,7 @@ class Measurement:
     cause: str | None = None
     reason: str | None = None
     attempt: str = ""  # after a failure, a digest of the settings and the release that failed
+    repaired_from: str | None = None  # the hash of the original, where the files say that they are a mitigated copy
 
 
 @dataclass(frozen=True, slots=True)

@@ -31,6 +31,7 @@ FIXED_COLUMNS = {
 }
 _OF_RECORD = ("model_id", "uri", "label", "sha256", "source_key", "content_key")
 _OF_MEASUREMENT = ("seconds", "passes", "cause", "reason")
+_IN_DETAILS = ("attempt", "repaired_from")
 Row = dict[str, Any]
 
 
@@ -48,7 +49,8 @@ def to_row(record: ModelRecord) -> Row:
             features |= reading.columns()
             readings[name] = _plain(reading) | {"features": {group: list(of) for group, of in reading.features.items()}}
         networks[0] = _plain(networks[0]) | {"readings": readings}
-    details = json.dumps({"networks": networks, "attempt": measurement.attempt}, default=_plain, separators=(",", ":"))
+    stated = {name: getattr(measurement, name) for name in _IN_DETAILS}
+    details = json.dumps({"networks": networks} | stated, default=_plain, separators=(",", ":"))
     return (
         features
         | {name: getattr(record, name) for name in _OF_RECORD}
@@ -105,8 +107,8 @@ def _network(data: dict[str, Any], row: Row | None) -> MeasuredNetwork:
     return MeasuredNetwork(**data)
 
 
-def with_networks(row: Row, networks: tuple[MeasuredNetwork, ...], attempt: str = "") -> ModelRecord:
-    measurement = Measurement(networks, attempt=attempt, **{name: row[name] for name in _OF_MEASUREMENT})
+def with_networks(row: Row, networks: tuple[MeasuredNetwork, ...], **details: Any) -> ModelRecord:
+    measurement = Measurement(networks, **details, **{name: row[name] for name in _OF_MEASUREMENT})
     stated = {name: row[name] for name in _OF_RECORD}
     return ModelRecord(**stated, columns=json.loads(row["columns"]), measurement=measurement)
 
@@ -114,4 +116,4 @@ def with_networks(row: Row, networks: tuple[MeasuredNetwork, ...], attempt: str 
 def from_row(row: Row) -> ModelRecord:
     details = json.loads(row["details"])
     networks = tuple(_network(data, None if place else row) for place, data in enumerate(details["networks"]))
-    return with_networks(row, networks, details["attempt"])
+    return with_networks(row, networks, **{name: details[name] for name in _IN_DETAILS if name in details})

@@ -12,6 +12,7 @@ from trojscan.base.secrets import redact
 from trojscan.base.settings import Settings, digest
 from trojscan.cluster.work import Place, WorkerLost
 from trojscan.loading.checkpoints import load_networks
+from trojscan.loading.repair_marks import repaired_from
 from trojscan.methods.readings import MeasuredNetwork, Reading
 from trojscan.methods.runner import run_plan
 from trojscan.methods.subject import Subject
@@ -84,6 +85,7 @@ def failures_of_one_model(device: str) -> Iterator[None]:
 @dataclass
 class _Payload:
     contents: Contents
+    repaired_from: str | None
     networks: Iterable[Prepared]
 
 
@@ -101,7 +103,8 @@ class Scanner:
         except UnscannableError as error:
             return Fetched(problem=(error.cause, error.reason)), None
         networks = prepared_networks(contents, self._settings, self._place)
-        return summary, _Payload(contents, networks if self._place.device == "cpu" else self._ahead(networks))
+        original = repaired_from(contents.model.values())
+        return summary, _Payload(contents, original, networks if self._place.device == "cpu" else self._ahead(networks))
 
     def _ahead(self, networks: Iterator[Prepared]) -> Iterator[Prepared]:
         """Loads and traces the first network now, while the card is busy with the model before."""
@@ -152,4 +155,4 @@ class Scanner:
             networks.append(measured(prepared, subject, readings))
             files |= file
             passes += prepared.classifier.cost.passes
-        return Measurement(tuple(networks), passes=passes), files
+        return Measurement(tuple(networks), passes=passes, repaired_from=payload.repaired_from), files

@@ -4,6 +4,7 @@ import hashlib
 import mmap
 import os
 import posixpath
+import re
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -28,6 +29,7 @@ from trojscan.zoo.model_folders import BASE_PREFIX, CONFIG, MARKERS
 _LIST_FROM = 20  # models in one remote folder, from which one listing beats a request for each
 _RETRY_PAUSES = (0.5, 2.0)
 _THREADS = 16
+_DOCUMENT = re.compile(r"^(?!\.).*(\.(json|ya?ml|txt|md)|LICEN[SC]E)$")
 _MAX_SETTINGS_BYTES = 64 << 20
 _MAX_PEEKED_BYTES = 4 << 20  # of a remote graph, which is small when its weights lie elsewhere
 
@@ -269,6 +271,17 @@ def read(files: Files) -> Mapping[str, bytes]:
     if unlisted := {path: details for path, details in external.items() if path not in contents}:
         contents |= _fetched(replace(files, listing=unlisted))
     return contents
+
+
+def read_documents(files: Files) -> dict[str, bytes]:
+    """The text in a model's folder that no loader of weights reads: its card, licence, requirements and settings."""
+    below = _all_below(files.folder)
+    chosen = {
+        name: details
+        for name, details in below.listing.items()
+        if _DOCUMENT.search(name) and name not in files.listing and details.size <= _MAX_SETTINGS_BYTES
+    }
+    return _fetched(replace(below, listing=chosen))
 
 
 def is_stamped(files: Files, contents: Mapping[str, bytes]) -> bool:

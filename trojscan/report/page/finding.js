@@ -57,15 +57,19 @@ function replay(row) {
 }
 
 function decision(row) {
-  const [advice, options] = row.acknowledged ? ["To withdraw the acknowledgement:", "--revoke"]
-    : [row.cause ? "To accept it unscanned:" : "If in doubt, scan again with --witness, more examples or another --seed. Then reject the model, or accept it:", '--note "why"'];
-  const names = `${shellWord(runFolder())} ${shellWord(row.id)}`;
-  return [html("h3", {}, "Decide"), html("p", {}, advice),
-    html("pre", { class: "decide" }, `trojscan acknowledge ${row.id.startsWith("-") ? `${options} -- ${names}` : `${names} ${options}`}`)];
+  const names = `${shellWord(runFolder())} ${shellWord(row.id)}`, trust = data.trustCode ? ["--trust-code"] : [];
+  const step = (advice, kind, verb, ...options) => [html("p", {}, advice),
+    html("pre", { class: kind }, ["trojscan", verb, ...row.id.startsWith("-") ? [...options, "--", names] : [names, ...options]].join(" "))];
+  const open = !row.cause && !row.acknowledged && data.canReplay;
+  return [html("h3", {}, "Decide"),
+    open && !row.confirmation && step("For a longer, independent look, best with --witness and more --examples:", "confirm", "confirm", ...trust),
+    open && row.evidence?.file && !row.proven && step("For a mitigated copy:", "repair", "repair", "--out COPY", ...trust),
+    row.acknowledged ? step("To withdraw the acknowledgement:", "decide", "acknowledge", "--revoke")
+      : step(row.cause ? "To accept it unscanned:" : "Reject the model, or accept it:", "decide", "acknowledge", '--note "why"')];
 }
 
 function findingCell(row, columns) {
-  const facts = [...data.shared[row.setting] ?? [], ["file", row.uri], ["sha256", row.sha], ["seconds", row.seconds]];
+  const facts = [...data.shared[row.setting] ?? [], ["file", row.uri], ["sha256", row.sha], ["repaired from", row.original], ["seconds", row.seconds]];
   const others = Object.entries(row.columns ?? {}).map(([name, value]) => `${name}: ${value}`).join(" · ");
   return html("td", { colspan: columns },
     html("p", { class: "standing" }, row.cause ? data.remedies[row.cause] : standing(row), " ", html("a", { class: "link", href: addressOf(row) }, "Link to this model")),

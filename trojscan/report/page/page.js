@@ -7,8 +7,8 @@ const STATES = ["flagged", "clear", "unscanned", "acknowledged"], LABELS = ["cle
 
 for (const row of data.rows) {
   const tier = row.acknowledged ? 0 : row.verdict === "clear" ? 1 : row.verdict === "flagged" ? 4 : row.cause === "unsafe" ? 3 : 2;
-  row.urgency = 1e6 * tier + (row.score ?? 0);
-  row.text = [row.id, row.verdict, row.reason, row.acknowledgement, LABELS[row.label], row.cause && `cause:${row.cause}`,
+  row.urgency = 1e6 * tier + 1e3 * ({ confirmed: 1, dismissed: -1 }[row.confirmation] ?? 0) + (row.score ?? 0);
+  row.text = [row.id, row.verdict, row.reason, row.acknowledgement, row.confirmation, LABELS[row.label], row.cause && `cause:${row.cause}`,
     ...row.changes ?? [], ...Object.values(row.columns ?? {})].join("\n").toLowerCase();
 }
 
@@ -34,13 +34,13 @@ function expand(element, row) {
 }
 
 function addRow(row) {
-  const tags = [row.acknowledged ? "acknowledged" : row.verdict !== "clear" && !row.fails && "passes the gate", ...row.changes ?? []];
+  const tags = [row.acknowledged ? "acknowledged" : row.verdict !== "clear" && !row.fails && "passes the gate", row.confirmation, row.original && "mitigated", ...row.changes ?? []];
   const element = body.appendChild(html("tr", { class: row.acknowledged ? "row accepted" : "row", tabindex: 0 },
     html("td", { class: "id" }, row.id),
     html("td", { class: "verdict" }, html("b", { class: row.verdict }, row.verdict), tags.map((tag) => tag && html("span", { class: "tag" }, tag))),
     html("td", { class: "score" }, "probability" in row && [rounded(row.probability), !row.proven && html("span", { class: "tag" }, `threshold ${rounded(row.threshold)}`)]),
     html("td", { class: "target" }, row.target), labelled && html("td", { class: "label" }, LABELS[row.label]),
-    html("td", { class: "reason" }, row.reason?.replace(/class (?=\d)/g, "class\u00a0"), row.acknowledgement && html("span", { class: "review" }, row.acknowledgement))));
+    html("td", { class: "reason" }, row.reason?.replace(/class (?=\d)/g, "class\u00a0"), [row.look, row.acknowledgement].map((words) => words && html("span", { class: "review" }, words)))));
   element.addEventListener("click", () => {
     if (!view.open.delete(row.id)) view.open.add(row.id);
     expand(element, row);
