@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from trojscan.base.errors import TrojscanError
 
 if TYPE_CHECKING:
+    from trojscan.jobs.confirming import confirm
     from trojscan.jobs.live import scan_model
     from trojscan.jobs.replaying import replay
     from trojscan.jobs.scan import scan
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
     from trojscan.triggers.trigger import load_trigger
 
 __version__ = "0.2.0"
-__all__ = ["TrojscanError", "evaluate", "fit", "load_trigger", "replay", "scan", "scan_model"]
+__all__ = ["TrojscanError", "confirm", "evaluate", "fit", "load_trigger", "replay", "scan", "scan_model"]
 
 # Imported on first use: torch and pandas take seconds, and `trojscan --help` needs neither.
 _HOMES = {
@@ -21,6 +22,7 @@ _HOMES = {
     "scan_model": "jobs.live",
     "load_trigger": "triggers.trigger",
     "replay": "jobs.replaying",
+    "confirm": "jobs.confirming",
     "fit": "jobs.stored_runs",
     "evaluate": "jobs.stored_runs",
 }

@@ -32,6 +32,10 @@ app = typer.Typer(
 
 Run = Annotated[str, Argument(help="A run folder: a path or a URL.")]
 Examples = Annotated[str | None, Option(metavar="DIR", help="Clean images for models that name none.")]
+MoreExamples = Annotated[str | None, Option(metavar="DIR", help="Clean images to use in place of the scan's.")]
+Witness = Annotated[
+    list[str] | None, Option(metavar="URI", help="A model that you vouch for: a clean sibling or the published base.")
+]
 InputShape = Annotated[str | None, Option(help="Default input shape, like 3x32x32.")]
 Mean = Annotated[str | None, Option(help="Default mean: one value, or one for each channel in quotes.")]
 Std = Annotated[str | None, Option(help="Default standard deviation, likewise.")]
@@ -102,10 +106,7 @@ def scan(
     trust_code: TrustCode = False,
     trust_module: TrustModule = None,
     seed: Annotated[int, Option(help="Seeds every method's randomness.")] = 0,
-    witness: Annotated[
-        list[str] | None,
-        Option(metavar="URI", help="A model that you vouch for: a clean sibling or the published base."),
-    ] = None,
+    witness: Witness = None,
     siblings: Annotated[
         int, Option(metavar="N", help="Other models of the zoo to compare each one with; 0 for none.")
     ] = DEFAULT_SIBLINGS,
@@ -115,7 +116,8 @@ def scan(
         Option(
             metavar="NAMES",
             help="What gives a status other than 0: flagged, unsafe, unscanned, one cause, or none. A minus spares "
-            "one, as in flagged,unscanned,-out_of_scope. Default: flagged,unsafe,unscanned.",
+            "one, as in flagged,unscanned,-out_of_scope, and -dismissed spares what `confirm` dismissed. "
+            "Default: flagged,unsafe,unscanned.",
         ),
     ] = None,
     acknowledgements: Annotated[
@@ -217,6 +219,19 @@ def status(run: Run) -> None:
     if found["state"] == "running" and counts["measured"]:
         seconds = (found["updated"] - found["started"]) / counts["measured"] * (counts["total"] - counts["done"])
         print(f"about {seconds / 60:.0f} min left")
+
+
+@app.command()
+def confirm(
+    run: Run, model_id: str, examples: MoreExamples = None, witness: Witness = None, trust_code: TrustCode = False
+) -> None:
+    """Take a longer, independent look at one model. Exits with 1 if it confirms a trojan, and 0 if it dismisses it."""
+    from trojscan.jobs import confirming
+    from trojscan.report.confirmations import CONFIRMED
+
+    found = confirming.confirm(run, model_id, examples, witness, trust_code)
+    print(_shown(f"{model_id}: {found.describe()}"))
+    raise typer.Exit(int(found.outcome == CONFIRMED))
 
 
 @app.command()

@@ -1,13 +1,20 @@
-"""Finds a model of a finished run in its zoo again."""
+"""Takes up one model of a finished run again."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+
+import torch
 
 from trojscan.base import storage
 from trojscan.base.errors import TrojscanError
+from trojscan.base.hardware import keep_freed_memory, local_device, usable_cores
+from trojscan.cluster.work import Place
 from trojscan.jobs.options import Location, make_request
 from trojscan.jobs.stored_runs import place_of, rejudge
 from trojscan.run.description import RunDescription
+from trojscan.run.progress import progress
+from trojscan.run.scanner import failures_of_one_model
 from trojscan.triage.case import Case
 from trojscan.zoo.listing import checked_defaults, list_zoo
 
@@ -39,3 +46,12 @@ def reopen(
     modules = description.settings.trusted_modules if trust_code else ()
     settings = replace(description.settings, trust_code=trust_code, trusted_modules=modules)
     return Case(run, judgement, place, network, entry, zoo, settings)
+
+
+@contextmanager
+def working_here(verb: str) -> Iterator[Place]:
+    """For work on one model in this process, on a GPU if there is one. The caller's random state is left as it was."""
+    place = Place(local_device(), usable_cores())
+    keep_freed_memory()
+    with failures_of_one_model(place.device), torch.inference_mode(False), torch.random.fork_rng([]), progress(verb, 1):
+        yield place

@@ -45,11 +45,15 @@ class Case:
         reading, group, _ = self.judgement.quoted(self.place) or (None, "", None)
         return self.evidence.arrays(reading, group)
 
-    def fetch(self) -> Contents:
-        """Refuses other bytes than those that the run judged."""
+    @cached_property
+    def task(self) -> Task:
         if isinstance(found := sources.locate([self.entry])[0], UnscannableError):
             raise found
-        contents = Fetcher().fetch(Task(self.entry, *found))[1]
+        return Task(self.entry, *found)
+
+    def fetch(self) -> Contents:
+        """Refuses other bytes than those that the run judged."""
+        contents = Fetcher().fetch(self.task)[1]
         if contents.sha256 != self.record.sha256:
             raise TrojscanError(f"{self.entry.model_id!r} has changed since this run; scan again")
         return contents

@@ -1,0 +1,51 @@
+"""How many false alarms `trojscan confirm` dismisses, and how many true findings it keeps. Every step resumes.
+
+A looser false-alarm rate gives more false alarms to count. The rule was chosen on the tuning half of one zoo.
+"""
+
+import argparse
+from pathlib import Path
+
+import pandas as pd
+from common import header, labelled, row, scan
+
+import trojscan
+from trojscan.base.settings import DEFAULT_FALSE_ALARM_RATE
+from trojscan.jobs.stored_runs import rejudge
+
+HALVES = {"tuning": (0,), "test": (1,), "both": (0, 1)}
+
+
+def half_of(model_id: str) -> int:
+    """By pairs of numbers, since a zoo's odd members are its trojans."""
+    return int("".join(filter(str.isdecimal, model_id)) or 0) // 2 % 2
+
+
+def counted(outcomes: pd.Series, word: str) -> str:
+    return f"{(outcomes == word).sum()}/{len(outcomes)}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("manifests", nargs="+", type=Path, help="labelled zoos")
+    parser.add_argument("--work", type=lambda path: Path(path).resolve(), required=True)
+    parser.add_argument("--false-alarm-rate", type=float, default=0.25)
+    parser.add_argument("--half", choices=HALVES, default="both")
+    parser.add_argument("--workers", type=int)
+    arguments = parser.parse_args()
+    header("zoo", "flagged at", "false alarms dismissed", "true findings kept")
+    for manifest in arguments.manifests:
+        name, rate = manifest.resolve().parent.name, arguments.false_alarm_rate
+        verdicts = scan(labelled(manifest), run := arguments.work / name, arguments.workers, false_alarm_rate=rate)
+        found = verdicts[(verdicts.verdict == "flagged") & verdicts.model_id.map(half_of).isin(HALVES[arguments.half])]
+        for model_id in found.model_id[found.confirmation.isna()]:
+            trojscan.confirm(run, model_id)
+        outcomes = pd.read_parquet(run / "verdicts.parquet").confirmation[found.index]
+        for shown in sorted({min(rate, DEFAULT_FALSE_ALARM_RATE), rate}):
+            flagged = rejudge(str(run), false_alarm_rate=shown).judged.flagged[found.index]
+            false, true = (outcomes[flagged & (found.label == label)] for label in (0, 1))
+            row(name, f"{shown:.0%}", counted(false, "dismissed"), counted(true, "confirmed"))
+
+
+if __name__ == "__main__":
+    main()
