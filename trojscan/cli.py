@@ -235,6 +235,20 @@ def confirm(
 
 
 @app.command()
+def repair(
+    run: Run,
+    model_id: str,
+    out: Annotated[str, Option(metavar="FILE", help="The copy to write: a folder, where the model is one.")],
+    examples: MoreExamples = None,
+    trust_code: TrustCode = False,
+) -> None:
+    """Write a mitigated copy of a flagged model, in the checkpoint's own form."""
+    from trojscan.jobs import repairing
+
+    print(*map(_shown, repairing.repair(run, model_id, out, examples, trust_code).describe().splitlines()), sep="\n")
+
+
+@app.command()
 def acknowledge(
     run: Run,
     model_id: str,
