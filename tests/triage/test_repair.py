@@ -63,6 +63,8 @@ def test_a_folder_gives_a_folder_and_a_softmax_or_missing_labels_do_no_harm(troj
     torch.save(nn.Sequential(torch.load(trojan.uri, weights_only=False), nn.Softmax(1)), folder / "model.pth")
     (folder.parent / "MLmodel").write_text(yaml.safe_dump({"flavors": {"pytorch": {"model_data": "data"}}}))
     (folder.parent / "requirements.txt").write_text("torch")
+    (tmp_path / "private").write_text("not the model's")
+    (folder.parent / "notes.txt").symlink_to(tmp_path / "private")
     (flat := tmp_path / "flat").mkdir()
     for image in (zoo / "examples" / "digits").glob("*/*.png"):
         shutil.copy(image, flat / f"{image.parent.name}-{image.name}")

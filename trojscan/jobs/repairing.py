@@ -40,6 +40,8 @@ class Repair(Mitigation):
 
 def _write_folder(out: str, files: Mapping[str, bytes]) -> None:
     """The file that marks a model's folder comes last, so that a part of one is no model."""
+    if strays := [name for name in files if ".." in name.split("/")]:
+        raise TrojscanError(f"the model's file {strays[0]!r} would lie outside {redact(out)}, so nothing was written")
     places = {storage.join(out, name): files[name] for name in reversed(list(files))}
     try:
         for location, content in places.items():

@@ -141,6 +141,12 @@ def _folder_files(uri: str) -> Files:
     return _files(found.folder, listing, {name: at for name, at in found.elsewhere.items() if name in listing})
 
 
+def _links_away(location: str, neighbour: str) -> bool:
+    """Whether it really lies outside its neighbour's folder. The hub's cache links both into one other folder."""
+    homes = (os.path.realpath(storage.parent(neighbour)), os.path.dirname(os.path.realpath(neighbour)))
+    return not storage.is_url(neighbour) and not os.path.realpath(location).startswith(tuple(f"{h}/" for h in homes))
+
+
 def _external_data(files: Files, name: str, content: Any) -> dict[str, FileInfo]:
     """The files in which a graph keeps its weights, by their paths from the entry's folder."""
     if name.startswith(user_sources.CODE_PREFIX) or not onnx_files.is_onnx(content[:8]):
@@ -149,9 +155,7 @@ def _external_data(files: Files, name: str, content: Any) -> dict[str, FileInfo]
     for external in onnx_files.external_files(content):
         path = posixpath.join(posixpath.dirname(name), external)
         location = storage.join(storage.parent(graph), external)
-        # The hub's cache links a graph and its data into one other folder.
-        homes = (os.path.realpath(storage.parent(graph)), os.path.dirname(os.path.realpath(graph)))
-        if not storage.is_url(graph) and not os.path.realpath(location).startswith(tuple(f"{h}/" for h in homes)):
+        if _links_away(location, graph):
             raise UnscannableError(
                 Cause.UNSAFE, f"The graph's weights, {external}, are a link out of its folder; that was not read."
             )
@@ -275,11 +279,12 @@ def read(files: Files) -> Mapping[str, bytes]:
 
 def read_documents(files: Files) -> dict[str, bytes]:
     """The text in a model's folder that no loader of weights reads: its card, licence, requirements and settings."""
-    below = _all_below(files.folder)
+    below, marker = _all_below(files.folder), files.location(next(iter(files.listing)))
     chosen = {
         name: details
         for name, details in below.listing.items()
         if _DOCUMENT.search(name) and name not in files.listing and details.size <= _MAX_SETTINGS_BYTES
+        if not _links_away(below.location(name), marker)
     }
     return _fetched(replace(below, listing=chosen))
 
