@@ -1,6 +1,7 @@
 import copy
 import io
 import pickle
+import zipfile
 
 import pytest
 import safetensors.torch
@@ -14,7 +15,7 @@ from trojscan import TrojscanError
 from trojscan.loading.allowed import Trust
 from trojscan.loading.checkpoints import load_networks
 from trojscan.loading.repair_marks import mark_for, repaired_from
-from trojscan.loading.rewriting import Rewriter
+from trojscan.loading.rewriting import Rewriter, weight_files
 from trojscan.run import sources
 
 ORIGINAL = "ab" * 32
@@ -101,9 +102,11 @@ def test_parameters_that_cannot_be_found_or_told_apart_are_left_alone():
     assert set(rewriter.writable) == {"1.weight", "1.bias", "4.bias"}
 
 
-def scripted(model):
-    torch.jit.save(torch.jit.trace(model, IMAGES), sink := io.BytesIO())
-    return sink.getvalue()
+def test_a_graph_format_is_refused_before_it_is_loaded():
+    with zipfile.ZipFile(sink := io.BytesIO(), "w") as archive:
+        archive.writestr("model/constants.pkl", b"")
+    with pytest.raises(TrojscanError, match="repair cannot write TorchScript files"):
+        weight_files({"file": sink.getvalue()})
 
 
 def pruned(model):
@@ -114,7 +117,7 @@ def pruned(model):
 
 @pytest.mark.parametrize(
     ("save", "cause"),
-    [(scripted, "TorchScript files"), (pruned, "pruned"), (lambda model: pickle.dumps(model, 2), "protocol 2")],
+    [(pruned, "pruned"), (lambda model: pickle.dumps(model, 2), "protocol 2")],
 )
 def test_a_form_that_cannot_be_written_is_named(save, cause):
     with pytest.raises(TrojscanError, match=f"repair cannot write .*{cause}"):

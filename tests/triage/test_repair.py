@@ -77,6 +77,18 @@ def test_a_folder_gives_a_folder_and_a_softmax_or_missing_labels_do_no_harm(troj
     assert measured(copy / "data" / "model.pth", trojan, zoo)[1] < 0.05
 
 
+def test_bare_weights_stay_bare_and_their_code_needs_trust_again(trojan, scan, tmp_path):
+    model = torch.load(trojan.uri, weights_only=False)
+    torch.save(model.state_dict(), tmp_path / "weights.pt")
+    layers = (f"Linear({of.in_features}, {of.out_features})" if isinstance(of, nn.Linear) else str(of) for of in model)
+    (tmp_path / "net.py").write_text(f"from torch.nn import *\ndef net(): return Sequential({', '.join(layers)})")
+    scan(tmp_path / "weights.pt", methods="inversion", architecture=f"{tmp_path}/net.py:net", trust_code=True)
+    with pytest.raises(TrojscanError, match="--trust-code"):
+        trojscan.repair(tmp_path / "run", "weights.pt", tmp_path / "copy.pt")
+    trojscan.repair(tmp_path / "run", "weights.pt", tmp_path / "copy.pt", trust_code=True)
+    assert torch.load(tmp_path / "copy.pt", weights_only=True).keys() == model.state_dict().keys()
+
+
 def forget_everything(student, *_):
     student.parameters[0].data.normal_()
 
