@@ -31,15 +31,17 @@ def main() -> None:
     parser.add_argument("--work", type=lambda path: Path(path).resolve(), required=True)
     parser.add_argument("--false-alarm-rate", type=float, default=0.25)
     parser.add_argument("--half", choices=HALVES, default="both")
+    parser.add_argument("--effort", default="standard", help="of the scan that raises the flags")
     parser.add_argument("--workers", type=int)
     arguments = parser.parse_args()
     header("zoo", "flagged at", "false alarms dismissed", "true findings kept")
     for manifest in arguments.manifests:
         name, rate = manifest.resolve().parent.name, arguments.false_alarm_rate
-        verdicts = scan(labelled(manifest), run := arguments.work / name, arguments.workers, false_alarm_rate=rate)
+        run = arguments.work / name
+        verdicts = scan(labelled(manifest), run, arguments.workers, false_alarm_rate=rate, effort=arguments.effort)
         found = verdicts[(verdicts.verdict == "flagged") & verdicts.model_id.map(half_of).isin(HALVES[arguments.half])]
         for model_id in found.model_id[found.confirmation.isna()]:
-            trojscan.confirm(run, model_id)
+            print(name, model_id, trojscan.confirm(run, model_id).describe(), flush=True)
         outcomes = pd.read_parquet(run / "verdicts.parquet").confirmation[found.index]
         for shown in sorted({min(rate, DEFAULT_FALSE_ALARM_RATE), rate}):
             flagged = rejudge(str(run), false_alarm_rate=shown).judged.flagged[found.index]
