@@ -34,7 +34,7 @@ def main() -> None:
     parser.add_argument("--effort", default="standard", help="of the scan that raises the flags")
     parser.add_argument("--workers", type=int)
     arguments = parser.parse_args()
-    header("zoo", "flagged at", "false alarms dismissed", "true findings kept")
+    rows = []
     for manifest in arguments.manifests:
         name, rate = manifest.resolve().parent.name, arguments.false_alarm_rate
         run = arguments.work / name
@@ -46,7 +46,10 @@ def main() -> None:
         for shown in sorted({min(rate, DEFAULT_FALSE_ALARM_RATE), rate}):
             flagged = rejudge(str(run), false_alarm_rate=shown).judged.flagged[found.index]
             false, true = (outcomes[flagged & (found.label == label)] for label in (0, 1))
-            row(name, f"{shown:.0%}", counted(false, "dismissed"), counted(true, "confirmed"))
+            rows.append((name, f"{shown:.0%}", counted(false, "dismissed"), counted(true, "confirmed")))
+    header("zoo", "flagged at", "false alarms dismissed", "true findings kept")
+    for cells in rows:
+        row(*cells)
 
 
 if __name__ == "__main__":
