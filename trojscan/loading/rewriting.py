@@ -64,7 +64,7 @@ class _Pickle:
             if (name := member.partition("/")[2]) != MARK_NAME and not member.endswith("/"):
                 content = raws[member]().numpy().tobytes() if member in raws else read_member(archive, member)
                 writer.write_record(name, content, len(content))
-        writer.write_record(MARK_NAME, mark, len(mark))
+        writer.write_record(MARK_NAME, mark.encode(), len(mark))
         writer.write_end_of_file()
         return sink.getvalue()
 
