@@ -233,7 +233,8 @@ def test_a_longer_look_orders_the_findings_and_a_mitigated_copy_is_named(copies,
     clear = copies.clear("copy")
     records.append(replace(clear, measurement=replace(clear.measurement, repaired_from=records[2].sha256)))
     for row, outcome in zip(copies.audit(records).iloc[[0, 2]].itertuples(), ("dismissed", "confirmed"), strict=True):
-        found = Confirmation(row.Index, row.sha256, True, row.target_class, "2030-01-02", outcome, 0.5, "<b>Why</b>.")
+        target = int(row.target_class)
+        found = Confirmation(row.Index, row.sha256, True, target, "2030-01-02", outcome, 0.5, "<b>Why</b>.")
         confirmations.store(str(copies.run), found)
     copies.audit(records)
     page = visit(copies.run)
