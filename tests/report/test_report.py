@@ -241,7 +241,7 @@ def test_a_longer_look_orders_the_findings_and_a_mitigated_copy_is_named(copies,
     assert names_in(page) == ["sure", "open", "doubtful", "copy"]
     assert page.locator(".verdict .tag").all_inner_texts() == ["confirmed", "dismissed", "mitigated"]
     assert page.inner_text(".review") == "Confirmed on 2030-01-02, with probability 0.50. <b>Why</b>."
-    assert page.inner_text(".repair") == f"trojscan repair {copies.run} sure --out COPY"
+    assert page.inner_text(".repair") == f"trojscan repair '{copies.run}' sure --out COPY"
 
 
 def test_the_replay_snippet_runs_as_it_stands(scanned, visit, capsys, monkeypatch, tmp_path):
