@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 from trojscan.base.errors import Cause, UnscannableError
+from trojscan.methods.fixed_stimuli import GREY_LEVELS, FixedStimuli, square_grid
 from trojscan.methods.subject import Brief, Subject
 from trojscan.network.classifier import Classifier
 from trojscan.topology import correlation_matrix, distinct_neurons
-from trojscan.zoo.entry import Shape
 
-GREY_LEVELS = 4
 MAX_NEURONS = 5000
 _SAMPLES = 300
 _GRID_SIDE = 8
@@ -42,16 +41,15 @@ def perturb_coordinates(images: Tensor, copies: int, generator: torch.Generator)
     return flat.scatter_(1, coordinates, values).view(-1, *images.shape[1:])
 
 
-def patch_grid(shape: Shape, side: int) -> Tensor:
-    """(side * side, grey levels, *shape): a blank image with a small square of each level at each grid position."""
-    _, rows, columns = shape
-    size = max(2, min(rows, columns) // 16)
-    images = torch.zeros(side, side, GREY_LEVELS, *shape)
-    levels = torch.linspace(1 / GREY_LEVELS, 1, GREY_LEVELS).view(-1, 1, 1, 1)
-    for down, top in enumerate(torch.linspace(0, rows - size, side).long()):
-        for across, left in enumerate(torch.linspace(0, columns - size, side).long()):
-            images[down, across, :, :, top : top + size, left : left + size] = levels
-    return images.flatten(0, 1)
+def finite(activations: np.ndarray) -> np.ndarray:
+    if not np.isfinite(activations).all():
+        raise UnscannableError(Cause.NUMERIC, "The model's inner activations include NaN or infinity.")
+    return activations
+
+
+def diagram_arrays(found: list[np.ndarray]) -> dict[str, np.ndarray]:
+    """What the report draws."""
+    return {f"h{dimension}": pairs.astype(np.float32) for dimension, pairs in enumerate(found)}
 
 
 @dataclass(frozen=True)
@@ -68,9 +66,7 @@ def correlate(classifier: Classifier, images: Tensor, neurons: list[Tensor], kin
 
 
 def _graph(activations: np.ndarray, neurons: list[Tensor], kind: str) -> NeuronGraph:
-    if not np.isfinite(activations).all():
-        raise UnscannableError(Cause.NUMERIC, "The model's inner activations include NaN or infinity.")
-    correlation, live = correlation_matrix(activations, kind)
+    correlation, live = correlation_matrix(finite(activations), kind)
     distinct = distinct_neurons(correlation)
     layers = np.repeat(np.arange(len(neurons)), [len(chosen) for chosen in neurons])
     return NeuronGraph(
@@ -78,15 +74,21 @@ def _graph(activations: np.ndarray, neurons: list[Tensor], kind: str) -> NeuronG
     )
 
 
-def neuron_graphs(subject: Subject, brief: Brief) -> Iterator[NeuronGraph]:
-    """One graph from perturbed examples, or one for each position of the patch grid. Iterating needs no device."""
+def neuron_graphs(subject: Subject, brief: Brief, stimuli: FixedStimuli | None = None) -> Iterator[NeuronGraph]:
+    """One graph for each of the `stimuli`. Iterating needs no device.
+
+    Without them: one for each position of a grid that the budget allows, or else one from perturbed examples.
+    """
     classifier, options = subject.classifier, brief.options
     neurons = choose_neurons(classifier, min(options["neurons"], MAX_NEURONS), brief.generator)
     count = max(16, int(2 * brief.passes))
-    if options["sampling"] == "grid":
-        batches = list(patch_grid(classifier.shape, max(2, min(_GRID_SIDE, math.isqrt(count // GREY_LEVELS)))))
+    if stimuli is None and options["sampling"] == "grid":
+        stimuli = square_grid(classifier.shape, max(2, min(_GRID_SIDE, math.isqrt(count // GREY_LEVELS))))
+    if stimuli:
+        parts = [classifier.activations(batch.flatten(0, 1), neurons) for batch in stimuli.batches()]
+        readings = torch.cat(parts).unflatten(0, (-1, GREY_LEVELS))
     else:
         images = subject.sample.images[: min(count, _SAMPLES)]
-        batches = [perturb_coordinates(images, min(count, _SAMPLES) // len(images), brief.generator)]
-    readings = [classifier.activations(batch, neurons).cpu().numpy() for batch in batches]
-    return (_graph(activations, neurons, options["correlation"]) for activations in readings)
+        perturbed = perturb_coordinates(images, min(count, _SAMPLES) // len(images), brief.generator)
+        readings = classifier.activations(perturbed, neurons)[None]
+    return (_graph(activations, neurons, options["correlation"]) for activations in readings.cpu().numpy())

@@ -34,32 +34,40 @@ class Method:
     options: Mapping[str, Any] = field(default_factory=dict)  # defaults; a tuple lists choices, the default first
 
 
-_SAMPLING = {
-    "sampling": ("pixels", "grid"),
-    "correlation": ("pearson", "cosine", "distance"),
-    "neurons": 1500,
-}
+_GRAPH = {"correlation": ("pearson", "cosine", "distance"), "neurons": 1500}
 _SEARCHES_VERSION = digest({name: astuple(search) for name, search in SEARCHES.items()})[:8]
 METHODS = {
     "head": Method(2, 0.0, "row", default=True, probes=False),
     "weights": Method(2, 0.0, directed=False, probes=False, one_architecture=True),
-    "topology": Method(2, 0.01, default=True, directed=False, probes=False, large_share=0.002, options=_SAMPLING),
+    "topology": Method(
+        3,
+        0.02,
+        default=True,
+        probes=False,
+        large_share=0.002,
+        options={"sampling": ("stimuli", "pixels", "grid", "patches"), **_GRAPH, "responses": False},
+    ),
     # On large images the ascent from noise reaches every class alike, and would only cost time.
     "margin": Method(2, 0.05, "noise", default=True, large_share=0.0),
     INVERSION: Method(_SEARCHES_VERSION, 0.0, default=True),  # each of its searches has a budget of its own
     "topology_shift": Method(2, 0.02, directed=False, probes=False, needs=(INVERSION,)),
-    "corr": Method(2, 0.02, directed=False, probes=False, options=_SAMPLING),
+    "corr": Method(2, 0.02, directed=False, probes=False, options={"sampling": ("pixels", "grid"), **_GRAPH}),
     "nc": Method(2, 0.6, "mask"),
     "dltnd": Method(
-        2,
+        3,
         1.0,
         "similarity",
-        options={"images_per_class": 5, "rule": ("threshold", "mad"), "quantile": (0.5, 0.25, 0.75)},
+        # `passes` replaces its share of the effort, unless it is 0.
+        options={"images_per_class": 5, "rule": ("threshold", "mad"), "quantile": (0.5, 0.25, 0.75), "passes": 0.0},
     ),
     "dftnd": Method(
-        2, 0.1, "rise", options={"seeds": ("clean", "noise"), "sparsity": 0.001, "refine": False, "threshold": 10.0}
+        3, 0.1, "rise", options={"seeds": ("clean", "noise"), "sparsity": 0.001, "refine": False, "threshold": 10.0}
     ),
     "ulp": Method(2, 0.01, "litmus"),
+}
+_DEFAULTS_BEFORE_VERSION_3: dict[str, dict[str, Any]] = {
+    "topology": {"sampling": "pixels", "correlation": "pearson", "neurons": 1500},
+    "dltnd": {"images_per_class": 5, "rule": "threshold", "quantile": 0.5},
 }
 DEFAULT_METHODS = tuple(name for name, method in METHODS.items() if method.default)
 _PLUG_IN = Method("", 0.25, directed=False, probes=False)
@@ -110,12 +118,20 @@ def _option_value(key: str, default: Any, given: Any) -> Any:
     except ValueError:
         value = -1
     if not (value >= 1 if isinstance(default, int) else 0 <= value < float("inf")):
-        raise TrojscanError(f"{key} must be a positive number like {default}, not {given!r}")
+        raise TrojscanError(f"{key} must be a positive number like {default or 1000}, not {given!r}")
     return value
 
 
-def default_options(name: str) -> dict[str, Any]:
+def default_options(name: str, version: int | str | None = None) -> dict[str, Any]:
+    """Today's, or those of the `version` that measured a stored run."""
+    if version in (1, 2) and name in _DEFAULTS_BEFORE_VERSION_3:
+        return dict(_DEFAULTS_BEFORE_VERSION_3[name])
     return {key: value[0] if isinstance(value, tuple) else value for key, value in method_named(name).options.items()}
+
+
+def is_by_stimulus(name: str, options: Mapping[str, Any]) -> bool:
+    """Whether the method gives features for each fixed stimulus: thousands, of which a trigger moves a few."""
+    return name == "topology" and options.get("sampling") in ("grid", "patches")
 
 
 def _in_running_order(names: str | Iterable[str] | None) -> list[str]:
@@ -148,4 +164,6 @@ def choose_methods(
         else:
             known = ", ".join(f"{method}.{option}" for method in chosen for option in method_named(method).options)
             raise TrojscanError(f"{key} is not an option of the chosen methods; they have {known or 'none'}")
+    if chosen.get("topology", {}).get("responses") and not is_by_stimulus("topology", chosen["topology"]):
+        raise TrojscanError("topology.responses needs fixed stimuli; add --option topology.sampling=patches, or grid")
     return Settings(chosen, versions, **others)
