@@ -13,6 +13,7 @@ from trojscan.base.secrets import redact
 from trojscan.base.settings import EFFORTS, FORMAT_VERSION, Settings, check_format_version
 from trojscan.detector.fusion import Fusion
 from trojscan.detector.table import FeatureTable
+from trojscan.detector.trees import Trees, with_score
 from trojscan.methods.table import method_named
 
 _MAX_FILE_BYTES = 256 << 20
@@ -28,6 +29,7 @@ class Detector:
     fusions: dict[str, Fusion]  # by condition
     labelled: dict[str, int] = field(default_factory=dict)  # the user's models that it was fitted on, by SHA-256
     architecture: str | None = None  # that all those models share; weight statistics apply to no other
+    trees: dict[str, Trees] = field(default_factory=dict)  # by condition; its fusion reads their score as a feature
 
     def judge(self, table: FeatureTable, false_alarm_rate: float) -> pd.DataFrame:
         """`Fusion.judge` for each row. The score is NaN where the detector knows no models of the row's kind."""
@@ -37,12 +39,17 @@ class Detector:
         conditions = facts.condition.where(facts.condition.isin(self.fusions), facts.unaided)
         # Any network of an entry can raise the alarm, so they share its rate.
         parts = [
-            self.fusions[str(condition)].judge(values.loc[rows.index], false_alarm_rate / rows.networks)
+            self._judge_alike(str(condition), values.loc[rows.index], false_alarm_rate / rows.networks)
             for condition, rows in facts.groupby(conditions)
             if condition in self.fusions
         ]
         judged = (pd.concat(parts) if parts else pd.DataFrame(columns=list(_JUDGED))).reindex(facts.index)
         return judged.assign(can_clear=judged.can_clear.eq(True)).astype(_JUDGED)
+
+    def _judge_alike(self, condition: str, values: pd.DataFrame, false_alarm_rates: pd.Series) -> pd.DataFrame:
+        if trees := self.trees.get(condition):
+            values = with_score(values, trees.score(values))
+        return self.fusions[condition].judge(values, false_alarm_rates)
 
     def check(self, settings: Settings) -> None:
         """Refuses features other than those that it was fitted on."""
@@ -75,7 +82,9 @@ class Detector:
                     _LARGE_IN_FORMAT_1.get(condition, condition): fusion | {"clearing": list(fusion["experts"])}
                     for condition, fusion in data["fusions"].items()
                 }
-            detector = cls(**data | {"fusions": {key: Fusion.from_data(of) for key, of in data["fusions"].items()}})
+            fusions = {key: Fusion.from_data(of) for key, of in data["fusions"].items()}
+            trees = {key: Trees(**of) for key, of in data.get("trees", {}).items()}
+            detector = cls(**data | {"fusions": fusions, "trees": trees})
             detector._try_out()
         except FileNotFoundError:
             raise TrojscanError(
@@ -91,8 +100,8 @@ class Detector:
         """Finds a damaged file now, and not after a night of scanning."""
         if self.effort not in EFFORTS or not self.fusions or self.versions.keys() != self.methods.keys():
             raise ValueError("its effort, versions or fusions are missing")
-        for fusion in self.fusions.values():
-            fusion.judge(pd.DataFrame(index=[0]), pd.Series([0.05]))
+        for condition in self.fusions:
+            self._judge_alike(condition, pd.DataFrame(index=[0]), pd.Series([0.05]))
 
 
 def _refuse_constant(name: str) -> None:

@@ -21,7 +21,8 @@ from trojscan.detector.experts import balanced_weights, unfitted
 from trojscan.detector.fusion import Fusion
 from trojscan.detector.metrics import auc
 from trojscan.detector.table import FeatureTable
-from trojscan.methods.table import method_named
+from trojscan.detector.trees import SCORE, Trees, boost, with_score
+from trojscan.methods.table import is_by_stimulus, method_named
 
 MIN_LABELLED = 10  # of each kind
 _FOLDS = 5
@@ -90,8 +91,9 @@ def _choose_strength(base: Fusion, columns: np.ndarray, labels: np.ndarray) -> t
     return chosen, scores[chosen]
 
 
-def _fit_fusion(base: Fusion, features: pd.DataFrame, labels: np.ndarray) -> Fusion:
-    learned = unfitted(features)
+def _fit_fusion(base: Fusion, features: pd.DataFrame, labels: np.ndarray, taught: list[str]) -> Fusion:
+    """The labels may give a weight to the `taught` features."""
+    learned = unfitted(features[taught])
     columns = np.column_stack([base.score(features), learned.standardise(features)])
     strength, scores = _choose_strength(base, columns, labels)
     (slope, *weights), bias = _regress(base, columns, labels, strength)
@@ -115,6 +117,14 @@ def _fit_fusion(base: Fusion, features: pd.DataFrame, labels: np.ndarray) -> Fus
     return replace(fusion, clean_scores=sorted([*clean, *map(float, prior)]), trojaned_scores=sorted(trojaned))
 
 
+def _fit_with_trees(base: Fusion, features: pd.DataFrame, labels: np.ndarray) -> tuple[Fusion, Trees]:
+    """Trees are sure of the models that they saw, so their weight and the threshold come from unseen ones."""
+    unseen = np.zeros(len(labels))
+    for train, test in _folds(labels):
+        unseen[test] = boost(features.iloc[train], labels[train]).score(features.iloc[test])
+    return _fit_fusion(base, with_score(features, unseen), labels, [SCORE]), boost(features, labels)
+
+
 def _fit(base: Detector, labelled: FeatureTable, settings: Settings) -> Detector:
     """Each condition is fitted on its own models. Those with witnesses also teach how to judge a model without."""
     architectures = labelled.facts.architecture.unique()
@@ -123,14 +133,21 @@ def _fit(base: Detector, labelled: FeatureTable, settings: Settings) -> Detector
         [name for name in settings.methods if shared or not method_named(name).one_architecture]
     )
     witnessed = labelled.rows(labelled.facts.index[labelled.facts.condition != labelled.facts.unaided])
-    fusions = dict(base.fusions)
+    fusions, trees = dict(base.fusions), {}
+    # A regression would drown the few stimuli that set a trigger off among all the others.
+    needs_trees = any(itertools.starmap(is_by_stimulus, settings.methods.items()))
     for table in (labelled.unaided(), witnessed):
         for condition, rows in table.facts.groupby("condition"):
             labels, values = rows.label.to_numpy(int), table.values.loc[rows.index].dropna(axis=1, how="all")
-            if np.bincount(labels, minlength=2).min() >= _FOLDS and values.size:
-                fusions[str(condition)] = _fit_fusion(base.fusions.get(str(condition), _UNCALIBRATED), values, labels)
+            if np.bincount(labels, minlength=2).min() < _FOLDS or not values.size:
+                continue
+            prior = base.fusions.get(key := str(condition), _UNCALIBRATED)
+            if needs_trees:
+                fusions[key], trees[key] = _fit_with_trees(prior, values, labels)
+            else:
+                fusions[key] = _fit_fusion(prior, values, labels, list(values))
     known = dict(zip(labelled.facts.sha256, labelled.facts.label.astype(int).tolist(), strict=True))
-    return Detector(settings.methods, settings.versions, settings.effort, fusions, known, shared)
+    return Detector(settings.methods, settings.versions, settings.effort, fusions, known, shared, trees)
 
 
 def fit(table: FeatureTable, settings: Settings) -> Detector:
