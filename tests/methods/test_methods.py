@@ -54,7 +54,7 @@ def test_a_lower_effort_runs_some_of_the_same_searches(effort, thorough):
     )
 
 
-@pytest.mark.parametrize("name", ["nc", "dltnd", "margin"])
+@pytest.mark.parametrize("name", ["nc", "dltnd", "dftnd", "margin"])
 def test_methods_name_the_target(name):
     model, attack = trained("patch")
     (finding,) = measure(model, name, "standard")[name].reading.findings.values()
@@ -99,8 +99,9 @@ def test_a_thousand_classes_cost_little_more_and_say_what_was_covered():
 
 @pytest.mark.parametrize(
     "option",
-    ["topology.sampling=grid", "topology.correlation=distance", "corr.correlation=cosine", "dftnd.refine=true",
-     "dftnd.seeds=noise", "dftnd.sparsity=0.1", "dltnd.images_per_class=1"],
+    ["topology.sampling=grid", "topology.sampling=pixels", "topology.correlation=distance", "topology.neurons=9",
+     "corr.correlation=cosine", "corr.sampling=grid", "dftnd.refine=true", "dftnd.seeds=noise", "dftnd.sparsity=0.1",
+     "dltnd.images_per_class=1"],
 )  # fmt: skip
 def test_options_change_the_measurement_and_its_key(option):
     name, clean = option.partition(".")[0], trained()[0]
