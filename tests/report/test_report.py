@@ -344,7 +344,7 @@ def test_explain_looks_inside_one_model(scanned, entries, tmp_path, visit, verdi
     captions = page.locator("#inside figcaption").all_inner_texts()
     assert [bool(re.search(r"backdoor.* (counted|did not count) in the verdict", text)) for text in captions] == [
         True
-    ] * 8
+    ] * 9
     assert verdict == "flagged" or page.locator("[fill='var(--red)'], [stroke='var(--red)'], .trigger").count() == 0
     inside = page.evaluate("data.inside")
     crossed = np.mean([abs(first - second) for first, _, second, _ in inside["deathEdges"]])

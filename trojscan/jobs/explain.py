@@ -22,7 +22,7 @@ from trojscan.methods.runner import brief_for, run_plan
 from trojscan.methods.subject import Subject
 from trojscan.methods.table import choose_methods
 from trojscan.report.findings import diagram_points, keep_inside
-from trojscan.report.pictures import data_url, heat_map
+from trojscan.report.pictures import data_url, heat_map, trigger_picture
 from trojscan.run import sources
 from trojscan.run.description import RunDescription
 from trojscan.run.records import Task
@@ -52,9 +52,15 @@ def _activation_picture(activations: np.ndarray) -> str:
     return data_url(heat_map(rows.repeat(_MATRIX_SIDE // len(strongest), 1)))
 
 
+def _enlarged(picture: np.ndarray) -> np.ndarray:
+    factor = max(1, _MATRIX_SIDE // max(picture.shape[1:]))
+    return picture.repeat(factor, 1).repeat(factor, 2)
+
+
 def _inside(subject: Subject, settings: Settings) -> dict[str, Any]:
     topology = next(step for step in subject.plan.steps if step.name == "topology")
-    taken = run_plan(subject, settings, known={topology.key})
+    taken = run_plan(subject, settings)
+    outlying, located = taken["topology"].arrays[""], taken["dftnd"].arrays["rise"]
     graph = next(neuron_graphs(subject, brief_for(topology, settings)))
     if len(graph.layers) < 2:
         raise TrojscanError("the model has fewer than two live neurons, so there is nothing inside it to draw")
@@ -69,7 +75,7 @@ def _inside(subject: Subject, settings: Settings) -> dict[str, Any]:
     longest = np.argsort(-crossed, kind="stable")[:_SHORTCUTS]
     return {
         "correlation": _matrix_picture(graph),
-        "diagram": {f"h{dimension}": diagram_points(pairs, 600) for dimension, pairs in enumerate(pairing.diagrams())},
+        "diagram": {name: diagram_points(pairs, 600) for name, pairs in outlying.items()},
         "layers": len(subject.classifier.layers),
         "cycles": [drawn(cycle.edges) for cycle in representative_cycles(pairing, _CYCLES)],
         "deathEdges": drawn(joins[longest]),
@@ -79,6 +85,11 @@ def _inside(subject: Subject, settings: Settings) -> dict[str, Any]:
             (name, 100 * score) for name, score in taken["dltnd"].reading.findings["similarity"].class_scores.items()
         ],
         "rises": list(taken["dftnd"].reading.findings["rise"].class_scores.items()),
+        "located": {
+            "picture": data_url(_enlarged(trigger_picture(located)[0])),
+            "target": taken["dftnd"].reading.findings["rise"].target,
+            "box": located["box"].tolist(),
+        },
     }
 
 
