@@ -62,10 +62,9 @@ def _regress(base: Fusion, columns: np.ndarray, labels: np.ndarray, strength: fl
     importance = [balanced_weights(labels), balanced_weights(prior_labels) * _PRIOR_MODELS / max(1, len(prior))]
     values = np.concatenate([columns, prior])[:, : None if strength else 1]
     values[:, 0] *= _UNPENALISED
-    regression = LogisticRegression(
-        C=strength or 1.0, solver="newton-cholesky" if base.experts else "lbfgs", max_iter=1000
-    )
-    regression.fit(values, np.concatenate([labels, prior_labels]), np.concatenate(importance))
+    regression = LogisticRegression(solver="newton-cholesky" if base.experts else "lbfgs", max_iter=1000)
+    # Weighting the data up is weakening the penalty, whose argument scikit-learn has renamed between releases.
+    regression.fit(values, np.concatenate([labels, prior_labels]), (strength or 1.0) * np.concatenate(importance))
     weights[: values.shape[1]] = regression.coef_[0]
     weights[0] = max(0.0, weights[0] * _UNPENALISED)
     return weights, float(regression.intercept_[0])
