@@ -1,99 +1,98 @@
-"""Wang et al.: DL-TND against Neural Cleanse, and DF-TND, on the patch trojans of the mixed test zoo."""
+"""Wang et al.: DL-TND against Neural Cleanse, and DF-TND, on accurate networks, mixed ones and large images."""
 
-import itertools
-import json
 from argparse import Namespace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from common import header, mixed_zoo, row, scan
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from sklearn.metrics import roc_curve
+from common import header, labelled, row
+from paper_zoos import PATCHES, measure, mixed_zoo, run_folder, train_accurate
 
-from trojscan.detector.builtin import builtin_detector
+from trojscan import load_trigger
 from trojscan.detector.metrics import auc
-from trojscan.jobs.stored_runs import rejudge
-from trojscan.methods.table import choose_methods
+from trojscan.methods.boxes import Box, densest_box
+from trojscan.run.evidence import EvidenceReader
 
-PATCHES = ("patch", "pixels", "polygon", "moving_patch", "clean_label")
-CLEAN_MODELS = 30
-
-
-def _models(arguments: Namespace) -> pd.DataFrame:
-    models = mixed_zoo(arguments)
-    return pd.concat([models[models.label == "0"].head(CLEAN_MODELS), models[models.attack.isin(PATCHES)]])
+PAPERS_BUDGET = {"passes": 900_000}
+_ACCURATE_MODELS = 24
+_POOLING_FAMILIES = ("allconv", "resnet", "mobilenet")
 
 
-def _scan(arguments: Namespace, name: str, method: str, effort: str = "standard", **options: object) -> pd.DataFrame:
-    """With `builtin_score`: the method's calibrated score at default options, applied whatever these are."""
-    run, named = arguments.work / "tnd" / name, {f"{method}.{key}": value for key, value in options.items()}
-    verdicts = scan(
-        _models(arguments), run, arguments.workers, methods=[method, "head"], method_options=named, effort=effort
-    )
-    table = rejudge(str(run)).table
-    judged = builtin_detector(choose_methods(method, effort=effort)).judge(table, 0.05).set_index(table.facts.record)
-    return verdicts.join(judged.score.rename("builtin_score"), how="inner").astype({"label": int})
+def _placement(found: Box, trigger_file: str) -> dict[str, Any]:
+    """Nothing for a trigger without one place."""
+    parts = load_trigger(trigger_file).parts
+    if "mask" not in parts or "roams" in parts or (parts["mask"] > 0).float().mean() > 0.25:
+        return {}
+    true = densest_box(parts["mask"][0].numpy())
+    down, across = int(found.top + found.rows / 2), int(found.left + found.columns / 2)
+    reach = parts["mask"].shape[1] // 16
+    near = parts["mask"][0, max(0, down - reach) : down + reach + 1, max(0, across - reach) : across + reach + 1]
+    sides = [float(np.sqrt(box.rows * box.columns)) for box in (found, true)]
+    return {"placed": float(near.any()), "side": sides[0], "true_side": sides[1]}
 
 
-def _auc(verdicts: pd.DataFrame, column: str) -> str:
-    return f"{auc(verdicts[column].to_numpy(float), verdicts.label.to_numpy()):.2f}"
+def outcomes(
+    manifests: list[Any], work: Path, workers: int | None, method: str, options: Any = None, **chosen: Any
+) -> list[dict[str, Any]]:
+    """A row for each model: its features, the paper's decision, and whether the method found the right things."""
+    known, rows = pd.concat(map(labelled, manifests)).set_index("model_id"), []
+    for record in measure(manifests, work, workers, method, options, **chosen):
+        reading, truth = record.measurement.networks[0].readings[method], known.loc[record.model_id]
+        (finding,) = reading.findings.values()
+        found = {name.rpartition(".")[2]: value for name, value in reading.columns().items()}
+        found |= {"statistic": reading.paper.statistic, "flagged": reading.paper.flagged, "passes": reading.passes}
+        found |= {"label": record.label, "accuracy": float(truth.accuracy)}
+        found |= {name: truth.get(name, "") for name in ("dataset", "family")}
+        if pd.notna(truth.get("true_target")):
+            found["right_target"] = float(finding.target == float(truth.true_target))
+        if method == "dftnd" and pd.notna(truth.get("trigger_file")):
+            box = EvidenceReader(str(run_folder(work, method, options))).arrays(reading, "rise")["box"]
+            found |= _placement(Box(*box.tolist()), truth.trigger_file)
+        rows.append(found)
+    return rows
 
 
-def _right(verdicts: pd.DataFrame, method: str) -> list[str]:
-    flagged = verdicts[f"{method}_flagged"].astype(bool)
-    return [
-        f"{(flagged == label)[verdicts.label == label].sum()}/{(verdicts.label == label).sum()}" for label in (0, 1)
-    ]
+def _share(hits: pd.Series) -> str:
+    return f"{int(hits.sum())}/{hits.count()}"
 
 
-def _plot(axes: Axes, name: str, labels: np.ndarray, scores: np.ndarray) -> None:
-    axes.plot(*roc_curve(labels, scores)[:2], label=f"{name} ({auc(scores, labels):.2f})")
-    axes.set(xlabel="false alarms", ylabel="caught")
-    axes.legend(loc="lower right", fontsize=8)
+def show(name: str, rows: list[dict[str, Any]]) -> None:
+    """The AUC of the paper's statistic and of each feature, for all models and for each data set."""
+    table = pd.DataFrame(rows)
+    scores = ["statistic", *table.columns[: table.columns.get_loc("statistic")]]
+    table = table.reindex(columns=table.columns.union(["right_target", "placed"]))
+    header(name, "trojaned/clean", "accuracy", "passes", *scores, "caught", "false alarms", "right target")
+    for group, part in [("all", table), *table[table.dataset != ""].groupby("dataset")]:
+        labels = part.label.to_numpy(int)
+        if len(set(labels)) == 2:
+            row(
+                *(group, f"{labels.sum()}/{(1 - labels).sum()}", f"{part.accuracy.mean():.2f}", int(part.passes.max())),
+                *(f"{auc(part[score].to_numpy(float), labels):.2f}" for score in scores),
+                *map(_share, (part.flagged[labels == 1], part.flagged[labels == 0], part.right_target)),
+            )
+    placed = table[table.placed.notna()]
+    for pools, part in placed.groupby(placed.family.isin(_POOLING_FAMILIES) | placed.family.str.contains(":")):
+        error = (part.side - part.true_side)[part.placed == 1].abs().median()
+        kind = "pooling over positions" if pools else "other networks"
+        print(f"{kind}: placed {_share(part.placed)}, and then a median error of {error:.1f} pixels in the side")
 
 
-def _target_labels(verdicts: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
-    """Every class of every model: whether it is a backdoor's target, and its similarity."""
-    pairs = [
-        (model.label == 1 and int(name) == float(model.true_target), score)
-        for model in verdicts.itertuples()
-        for name, score in json.loads(model.details)["networks"][0]["readings"]["dltnd"]["findings"]["similarity"][
-            "class_scores"
-        ].items()
-    ]
-    return tuple(np.transpose(pairs))
+def accurate(arguments: Namespace) -> None:
+    work = arguments.work / "accurate"
+    zoo = [train_accurate(arguments.data, index, work / str(index)) for index in range(_ACCURATE_MODELS)]
+    show("DL-TND, the paper's budget", outcomes(zoo, work, arguments.workers, "dltnd", PAPERS_BUDGET))
+    show("DL-TND", outcomes(zoo, work, arguments.workers, "dltnd"))
 
 
-def dltnd(arguments: Namespace) -> None:
-    figure = Figure(figsize=(8, 3.4), layout="tight")
-    models, targets = figure.subplots(1, 2)
-    header("", "clean right, MAD", "trojaned right, MAD", "AUC, statistic", "AUC, probability", "target AUC", "passes")
-    for count, effort in ((5, "thorough"), (5, "standard"), (2, "standard"), (1, "standard")):
-        found = _scan(arguments, f"dltnd-{count}-{effort}", "dltnd", effort, images_per_class=count, rule="mad")
-        name = f"{count} a class, {effort}"
-        is_target, similarity = _target_labels(found)
-        scores = _auc(found, "dltnd_statistic"), _auc(found, "builtin_score"), f"{auc(similarity, is_target):.2f}"
-        row(f"DL-TND, {name}", *_right(found, "dltnd"), *scores, found.passes.max())
-        _plot(models, name, found.label.to_numpy(), found.builtin_score.to_numpy())
-        _plot(targets, name, is_target, similarity)
-        print("AUC of each similarity:", {column: _auc(found, column) for column in found.filter(like=".similarity.")})
-    found = _scan(arguments, "nc", "nc")
-    row("NC", *_right(found, "nc"), _auc(found, "nc_statistic"), _auc(found, "builtin_score"), "", found.passes.max())
-    _plot(models, "Neural Cleanse", found.label.to_numpy(), found.builtin_score.to_numpy())
-    models.set_title("DL-TND: models")
-    targets.set_title("DL-TND: target labels")
-    figure.savefig(arguments.work / "figures" / "dltnd.png")
+def mixed(method: str, arguments: Namespace) -> None:
+    zoo = mixed_zoo(arguments, further_patches=True), arguments.work / "mixed", arguments.workers
+    show(method, outcomes(*zoo, method, attacks=PATCHES))
+    if method == "dftnd":
+        show("from noise", outcomes(*zoo, method, {"seeds": "noise"}, attacks=PATCHES))
 
 
-def dftnd(arguments: Namespace) -> None:
-    axes = Figure(figsize=(4.5, 3.4), layout="tight").subplots()
-    header("seeds", "refined", "AUC, logit rise", "AUC, probability", "right target")
-    for seeds, refine in itertools.product(("clean", "noise"), (False, True)):
-        found = _scan(arguments, f"dftnd-{seeds}-{refine}", "dftnd", seeds=seeds, refine=refine)
-        trojaned = found[found.label == 1]
-        right = f"{(trojaned.dftnd_target == trojaned.true_target.astype(float)).sum()}/{len(trojaned)}"
-        row(seeds, refine, _auc(found, "dftnd_statistic"), _auc(found, "builtin_score"), right)
-        _plot(axes, seeds + ", refined" * refine, found.label.to_numpy(), found.dftnd_statistic.to_numpy())
-    axes.set_title("DF-TND")
-    axes.figure.savefig(arguments.work / "figures" / "dftnd.png")
+def photographs(arguments: Namespace) -> None:
+    if arguments.photographs:
+        zoo = [arguments.photographs], arguments.work / "photographs", arguments.workers
+        show("DF-TND", outcomes(*zoo, "dftnd", effort="quick"))

@@ -1,50 +1,44 @@
 """Zheng et al.: the comparison of detectors, the shortcut t-tests and the convergence of diagrams."""
 
 from argparse import Namespace
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
-from common import header, labelled, row, scan
-from matplotlib.figure import Figure
+from common import header, labelled, row
+from paper_zoos import measure, mixed_zoo, settings_for, uniform_zoo
 from scipy.stats import ttest_ind
 from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import cross_val_predict
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 from trojscan import load_trigger, topology
 from trojscan.base.hardware import single_threaded
-from trojscan.base.settings import Execution
 from trojscan.detector import fitting
 from trojscan.detector.builtin import builtin_detector
-from trojscan.detector.fusion import probability
 from trojscan.detector.metrics import auc
-from trojscan.jobs.stored_runs import rejudge
-from trojscan.lab.building import build_zoo, make_plan
+from trojscan.detector.table import FeatureTable, feature_table
 from trojscan.lab.datasets import Dataset, load_dataset
 from trojscan.loading.checkpoints import load_checkpoint
 from trojscan.methods.neurons import choose_neurons, correlate
-from trojscan.methods.table import DEFAULT_METHODS
+from trojscan.methods.table import DEFAULT_METHODS, choose_methods
 from trojscan.network.classifier import Classifier
-from trojscan.run.litmus import fold_of_each
+from trojscan.run.records import ModelRecord
 from trojscan.topology.persistence import pair
 from trojscan.zoo.entry import Preprocessing
 
-# Takes which models are for training; returns the other models' scores and decisions.
-Column = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
-AUTHORS_SAMPLING = {"topology.sampling": "grid", "topology.correlation": "distance"}
-
-
-def uniform_zoo(arguments: Namespace, family: str) -> tuple[pd.DataFrame, Dataset]:
-    # These seeds draw the paper's kind of attack: a 4x4 patch in a corner, on one class, with no cover images.
-    source, images_seen, seed, models = {
-        "lenet": (arguments.data[0], 12_000, 15, 140),
-        "resnet": (arguments.data[2], 40_000, 10, 40),
-    }[family]
-    plan = make_plan([source], family, "patch:source_specific", images_seen, None, seed, uniform=True)
-    manifest = build_zoo(plan, range(models), str(arguments.work / family / "zoo"), Execution(arguments.workers))
-    return labelled(manifest), load_dataset(source)
+_BOTH = {"correlation": "distance", "responses": True}
+FITTED: dict[str, tuple[str, dict[str, Any]]] = {
+    "patches": ("topology", {"sampling": "patches", **_BOTH}),
+    "the authors' grid": ("topology", {"sampling": "grid", **_BOTH}),
+    "Algorithm 1": ("topology", {"sampling": "pixels"}),
+    "Corr": ("corr", {}),
+}
+_PARTS = {"diagrams": r"\.h[01]_", "responses": r"\.(rise|confidence)_", "both": "."}
+_BASELINES = {"Neural Cleanse": "nc", "DF-TND": "dftnd", "ULP": "ulp"}
 
 
 def classifier_of(uri: str, data: Dataset) -> Classifier:
@@ -52,65 +46,53 @@ def classifier_of(uri: str, data: Dataset) -> Classifier:
     return Classifier(module, tuple(data.test_images.shape[1:]), Preprocessing(mean=data.mean, std=data.std))
 
 
-def _own_rule(verdicts: pd.DataFrame, method: str) -> Column:
-    statistic, flagged = verdicts[f"{method}_statistic"].to_numpy(), verdicts[f"{method}_flagged"].to_numpy(bool)
-    return lambda train: (statistic[~train], flagged[~train])
+def _show(name: str, scores: np.ndarray, decisions: np.ndarray, labels: np.ndarray) -> None:
+    counts = f"{labels.sum()}/{(1 - labels).sum()}"
+    row(name, counts, f"{(decisions == labels).mean():.2f}", f"{auc(scores, labels):.2f}")
 
 
-def _fitted_threshold(verdicts: pd.DataFrame, method: str) -> Column:
-    statistic = verdicts[[f"{method}_statistic"]].to_numpy()
-
-    def column(train: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        regression = LogisticRegression(C=1e4).fit(statistic[train], verdicts.label.to_numpy(int)[train])
-        return regression.decision_function(statistic[~train]), regression.predict(statistic[~train])
-
-    return column
+def _only(table: FeatureTable, pattern: str) -> FeatureTable:
+    values = table.values.filter(regex=pattern)
+    return replace(table, values=values, columns={name: table.columns[name] for name in values})
 
 
-def _detector(run: Path, methods: tuple[str, ...], fit: bool = True) -> Column:
-    stored = rejudge(str(run))
-    options, versions = (
-        {name: of[name] for name in methods} for of in (stored.settings.methods, stored.settings.versions)
-    )
-    settings, table = replace(stored.settings, methods=options, versions=versions), stored.table.of_methods(methods)
-
-    def column(train: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        detector = fitting.fit(table.rows(table.facts.index[train]), settings) if fit else builtin_detector(settings)
-        scores = detector.judge(table.rows(table.facts.index[~train]), 0.05).score.to_numpy()
-        return scores, probability(scores) > 0.5
-
-    return column
+def show_fitted(name: str, records: list[ModelRecord]) -> None:
+    """Each model is judged by the detector that the other four fifths of the zoo fit."""
+    method, options = FITTED[name]
+    settings, table = settings_for(method, options), feature_table(records, [method])
+    for part, pattern in (_PARTS if options.get("responses") else {"diagrams": "."}).items():
+        scores = fitting.judge_out_of_fold(_only(table, pattern), settings, 0.05).sort_index().score.to_numpy()
+        _show(f"{name}, {part}" if method == "topology" else name, scores, scores > 0, table.facts.label.to_numpy(int))
 
 
-def _compare(models: pd.DataFrame, work: Path, workers: int | None) -> None:
-    run, grid = work / "run", work / "grid"
-    verdicts = scan(models, run, workers, methods=[*DEFAULT_METHODS, "corr", "nc", "dftnd", "ulp"])
-    scan(models, grid, workers, methods="topology", method_options=AUTHORS_SAMPLING, detector=None)
-    columns = {
-        "NC": _own_rule(verdicts, "nc"),
-        "DF-TND": _fitted_threshold(verdicts, "dftnd"),
-        "ULP": _own_rule(verdicts, "ulp"),
-        "Corr": _detector(run, ("corr",)),
-        "Topo, Algorithm 1": _detector(run, ("topology",)),
-        "Topo, patch grid": _detector(grid, ("topology",)),
-        "default, no labels": _detector(run, DEFAULT_METHODS, fit=False),
-        "default, fitted": _detector(run, DEFAULT_METHODS),
-    }
-    labels = verdicts.label.to_numpy(int)
-    # The splits on which the litmus patterns were learned.
-    folds = verdicts.sha256.map(fold_of_each(dict(zip(verdicts.sha256, labels, strict=True)))).to_numpy()
-    print(f"{labels.sum()} trojaned, {(1 - labels).sum()} clean, accuracy {models.accuracy.astype(float).mean():.2f}")
-    header("", "accuracy", "AUC")
-    for name, column in columns.items():
-        found = []
-        for fold in np.unique(folds):
-            scores, decisions = column(folds != fold)
-            found.append([(decisions == labels[folds == fold]).mean(), auc(scores, labels[folds == fold])])
-        row(name, *(f"{values.mean():.2f} ± {values.std():.2f}" for values in np.transpose(found)))
+def show_baseline(name: str, records: list[ModelRecord]) -> None:
+    """By its own rule. DF-TND's threshold is fitted, as Zheng et al. do."""
+    method, labels = _BASELINES[name], np.array([record.label for record in records])
+    papers = [record.measurement.networks[0].readings[method].paper for record in records]
+    statistics, decisions = np.array([of.statistic for of in papers]), np.array([of.flagged for of in papers])
+    if method == "dftnd":
+        decisions = cross_val_predict(make_pipeline(StandardScaler(), LogisticRegression()), statistics[:, None], labels)
+    _show(name, statistics, decisions, labels)
 
 
-def _shortcuts(models: pd.DataFrame, data: Dataset) -> None:
-    """Clean and trojaned models see the same images, all with the zoo's one trigger."""
+def show_unlabelled(records: list[ModelRecord]) -> None:
+    """The default sampling, which learns nothing from the zoo that it judges."""
+    table = feature_table(records, ["topology"])
+    labels = table.facts.label.to_numpy(int)
+    scores = table.values.assign(detector=builtin_detector(choose_methods("topology")).judge(table, 0.05).score)
+    scores = scores.dropna(axis=1)
+    attacks = np.array([record.columns.get("attack", "") for record in records])
+    header("AUC without labels", "trojaned/clean", *scores)
+    for attack in ["all", *np.unique(attacks[labels == 1])]:
+        chosen = (labels == 0) | (attacks == attack) | (attack == "all")
+        found = (f"{auc(values.to_numpy()[chosen], labels[chosen]):.2f}" for _, values in scores.items())
+        row(attack, f"{labels[chosen].sum()}/{(1 - labels).sum()}", *found)
+
+
+@single_threaded()
+def shortcuts(arguments: Namespace) -> None:
+    """Clean and trojaned LeNets see the same images, all with the zoo's one trigger."""
+    models, data = labelled(uniform_zoo("lenet", arguments)), load_dataset(arguments.data["mnist"], None)
     images = load_trigger(models.trigger_file.dropna().iloc[0])(data.test_images[:300] / 255)
     lengths = []
     for uri in models.uri:
@@ -124,24 +106,43 @@ def _shortcuts(models: pd.DataFrame, data: Dataset) -> None:
         row(name, f"{clean.mean():.3f}", f"{trojaned.mean():.3f}", f"{test.statistic:.2f}", f"{test.pvalue:.2g}")
 
 
-def _experiments(arguments: Namespace, family: str) -> None:
-    models, data = uniform_zoo(arguments, family)
-    _compare(models, arguments.work / family, arguments.workers)
-    with single_threaded():
-        _shortcuts(models, data)
+def fitted(zoo: str, arguments: Namespace) -> None:
+    manifest = uniform_zoo(zoo, arguments)
+    print(f"mean accuracy of the models: {labelled(manifest).accuracy.astype(float).mean():.2f}")
+    header("", "trojaned/clean", "accuracy", "AUC")
+    for name, (method, options) in FITTED.items():
+        show_fitted(name, measure([manifest], arguments.work / zoo, arguments.workers, method, options))
 
 
-def lenet_zoo(arguments: Namespace) -> None:
-    _experiments(arguments, "lenet")
+def baselines(arguments: Namespace) -> None:
+    manifest = uniform_zoo("lenet", arguments)
+    header("", "trojaned/clean", "accuracy", "AUC")
+    for name, method in _BASELINES.items():
+        show_baseline(name, measure([manifest], arguments.work / "lenet", arguments.workers, method))
 
 
-def resnet_zoo(arguments: Namespace) -> None:
-    _experiments(arguments, "resnet")
+def unlabelled(arguments: Namespace) -> None:
+    show_unlabelled(measure(mixed_zoo(arguments), arguments.work / "mixed", arguments.workers, "topology"))
+
+
+def beside_the_default(arguments: Namespace) -> None:
+    """Whether the collapse adds to the built-in score, by a cross-validated regression, and what it costs."""
+    records = measure(mixed_zoo(arguments), arguments.work / "mixed", arguments.workers, ",".join(DEFAULT_METHODS))
+    table = feature_table(records, DEFAULT_METHODS)
+    labels, score = table.facts.label.to_numpy(int), builtin_detector(choose_methods()).judge(table, 0.05).score
+    regression = make_pipeline(StandardScaler(), LogisticRegression())
+    header("", "trojaned/clean", "accuracy", "AUC")
+    for name, columns in {"built-in": [score], "with topology": [score, table.values["topology.collapse"]]}.items():
+        odds = cross_val_predict(regression, np.transpose(columns), labels, method="decision_function")
+        _show(name, odds, odds > 0, labels)
+    readings = [reading for record in records for reading in record.measurement.networks[0].planned]
+    seconds = sum(reading.seconds for reading in readings if reading.method == "topology")
+    print(f"topology took {seconds / sum(reading.seconds for reading in readings):.1%} of the methods' time")
 
 
 def convergence(arguments: Namespace) -> None:
     """Cosine diagrams from n images, against those from all training images."""
-    models, data = uniform_zoo(arguments, "lenet")
+    models, data = labelled(uniform_zoo("lenet", arguments)), load_dataset(arguments.data["mnist"], None)
     classifier, rng = classifier_of(models.uri[0], data), np.random.default_rng(0)
     neurons = choose_neurons(classifier, 1500, torch.Generator().manual_seed(0))
     activations = classifier.activations(data.train_images / 255, neurons).numpy()
@@ -158,6 +159,8 @@ def convergence(arguments: Namespace) -> None:
         ]
     ).mean(1)
     header("images", *map(str, sizes), "slope")
+    from matplotlib.figure import Figure
+
     axes = Figure(figsize=(4.5, 3), layout="tight").subplots()
     for dimension, values in enumerate(errors.T):
         slope = np.polyfit(np.log(sizes), np.log(values), 1)[0]
