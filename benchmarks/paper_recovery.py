@@ -22,13 +22,13 @@ from trojscan.zoo.entry import Preprocessing
 from trojscan.zoo.examples import Examples
 
 SHAPE = (3, 32, 32)
-RECIPE = Recipe(16, 25_000, 64, "adam", 0.003, 0.01, 0, 0.0, 1.0, 0.0, False)
+RECIPE = Recipe(16, 10_000, 64, "adam", 0.003, 0.01, 0, 0.0, 1.0, 0.0, False)
 Patch = tuple[int, int, int]  # top, left and side; a side of 0 is a clean model
-PATCHES = [(2, 2, 5), (14, 14, 5), (25, 25, 5), (27, 27, 3), (23, 23, 7), (21, 21, 9), (0, 0, 0)]
+PATCHES = [(2, 2, 5), (14, 14, 5), (27, 27, 3), (23, 23, 7), (0, 0, 0)]
 
 
 def _subject(patch: Patch, data: Dataset, folder: Path) -> Subject:
-    torch.manual_seed(0)
+    torch.manual_seed(5005)
     model = lenet(SHAPE, data.classes, RECIPE.width)
     if not (file := folder / "{}-{}-{}.pt".format(*patch)).exists():
         attack = Attack("patch", "all_to_one", chequer(*patch), data.classes, 4, 0, 0.1, False)

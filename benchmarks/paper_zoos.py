@@ -30,8 +30,12 @@ from trojscan.zoo.manifest import format_manifest
 
 DATA = ("mnist", "cifar10", "gtsrb")
 PATCHES = ("patch", "pixels", "polygon", "moving_patch", "clean_label")
-_MIXED_FAMILIES, _MIXED_IMAGES_SEEN = "mlp,lenet,cnn,vgg,resnet", 14_000
-_MIXED_MODELS, _FURTHER_PATCHES = 48, 10
+# Seed, families, attacks, images seen and members. Odd members are attacked, so the last part adds trojans alone.
+_MIXED = [
+    (5001, "mlp,lenet,cnn,vgg,resnet", None, 14_000, range(14)),
+    (5002, "mlp,lenet,vgg", None, 5_000, range(44)),
+]
+_FURTHER_PATCHES = (5004, "mlp,lenet,vgg", ",".join(f"{kind}:all_to_one" for kind in PATCHES), 5_000, range(1, 36, 2))
 _ACCURATE_SEED, _WIDTH = 5003, 32
 
 
@@ -64,12 +68,9 @@ def uniform_zoo(name: str, arguments: Namespace) -> str:
 
 def mixed_zoo(arguments: Namespace, further_patches: bool = False) -> list[str]:
     """Manifests of models with every plain attack, and of patch trojans alone."""
-    parts: list[tuple[int, str | None, range]] = [(5001, None, range(_MIXED_MODELS))]
-    if further_patches:
-        parts.append((5002, ",".join(f"{kind}:all_to_one" for kind in PATCHES), range(1, 2 * _FURTHER_PATCHES, 2)))
     manifests = []
-    for seed, attacks, members in parts:
-        plan = make_plan(list(arguments.data.values()), _MIXED_FAMILIES, attacks, _MIXED_IMAGES_SEEN, None, seed)
+    for seed, families, attacks, images_seen, members in [*_MIXED, *[_FURTHER_PATCHES] * further_patches]:
+        plan = make_plan(list(arguments.data.values()), families, attacks, images_seen, None, seed)
         out = str(arguments.work / "mixed" / str(seed))
         manifests.append(build_zoo(plan, members, out, Execution(arguments.workers)))
     return manifests
