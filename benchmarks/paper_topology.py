@@ -71,7 +71,9 @@ def show_baseline(name: str, records: list[ModelRecord]) -> None:
     papers = [record.measurement.networks[0].readings[method].paper for record in records]
     statistics, decisions = np.array([of.statistic for of in papers]), np.array([of.flagged for of in papers])
     if method == "dftnd":
-        decisions = cross_val_predict(make_pipeline(StandardScaler(), LogisticRegression()), statistics[:, None], labels)
+        decisions = cross_val_predict(
+            make_pipeline(StandardScaler(), LogisticRegression()), statistics[:, None], labels
+        )
     _show(name, statistics, decisions, labels)
 
 

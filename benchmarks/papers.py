@@ -29,7 +29,9 @@ def main() -> None:
     parser.add_argument("--work", type=lambda path: Path(path).resolve(), required=True)
     parser.add_argument("--workers", type=int)
     parser.add_argument("--only", nargs="+", choices=EXPERIMENTS, default=list(EXPERIMENTS))
-    parser.add_argument("--photographs", help="the manifest of a zoo at 224 pixels, with the column accuracy, for DF-TND")
+    parser.add_argument(
+        "--photographs", help="the manifest of a zoo at 224 pixels, with the column accuracy, for DF-TND"
+    )
     arguments = parser.parse_args()
     arguments.data = dict(zip(DATA, arguments.data, strict=True))
     (arguments.work / "figures").mkdir(parents=True, exist_ok=True)

@@ -110,7 +110,9 @@ def measure(subject: Subject, brief: Brief) -> Evidence:
     indices = {f"activations_q{100 * q:.0f}": _index(alike, q) for q in _QUANTILES} | {"activations_mean": means}
     # This one still ranks the models in which no perturbation worked.
     clean = subject.material.features[sample.indices[victims]]
-    indices["changes_mean"] = functional.cosine_similarity(shared.features - clean, own.features - clean, dim=-1).mean(2)
+    indices["changes_mean"] = functional.cosine_similarity(shared.features - clean, own.features - clean, dim=-1).mean(
+        2
+    )
     features = {name: -math.log(1.001 - float(values.max())) for name, values in indices.items()}
 
     index = _index(alike, options["quantile"])
