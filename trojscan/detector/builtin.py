@@ -66,7 +66,7 @@ def calibrated_methods(settings: Settings) -> list[str]:
     return [
         name
         for name, options in settings.methods.items()
-        if versions.get(name) == settings.versions[name] and options == default_options(name)
+        if versions.get(name) == settings.versions[name] and options == default_options(name, settings.versions[name])
     ]
 
 
