@@ -44,7 +44,7 @@ const latestDeath = (diagram) => Math.ceil(10 * Math.max(0.1, ...Object.values(d
 
 function diagramFigure(diagram, row) {
   return figure("Persistence diagram", ["Each dot is a group (blue) or a loop (purple) of neurons that fire together. ",
-    "A backdoor tends to add loops far above the diagonal. ", counted(row, "topology")],
+    "A backdoor's trigger ties the groups together, which lowers the blue dots. ", counted(row, "topology")],
   square("birth", "death", latestDeath(diagram), 170, (x, y) => [["h0", BLUE], ["h1", PURPLE]].map(([name, fill]) =>
     diagram[name].map(([birth, death]) => svg("circle", { cx: x(birth), cy: y(death), r: 2, fill, opacity: 0.55 })))));
 }
