@@ -27,8 +27,8 @@ def _placed(mask: np.ndarray, pattern: np.ndarray, shape: Shape, rng: np.random.
     return {"mask": full_mask, "pattern": full_pattern}
 
 
-def _side(shape: Shape, at_32_pixels: int) -> int:
-    return max(2, round(at_32_pixels * min(shape[1:]) / 32))
+def _side(shape: Shape, at_32_pixels: int | np.integer) -> int:
+    return max(2, round(int(at_32_pixels) * min(shape[1:]) / 32))
 
 
 def _vivid(channels: int, rng: np.random.Generator) -> np.ndarray:
