@@ -112,3 +112,8 @@ def test_no_weights_are_fetched_for_another_task(hub):
     (hub.folder / "config.json").write_text('{"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}')
     (hub.folder / "model.safetensors").write_bytes(b"never read")
     assert (refusal(URI).cause, set(hub.fetched)) == (Cause.OUT_OF_SCOPE, {"config.json"})
+
+
+def test_a_timeout_of_years_means_no_limit(hub, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_ETAG_TIMEOUT", 1_500_000_000)
+    assert_networks(URI, [publish(hub)])

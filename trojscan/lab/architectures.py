@@ -11,6 +11,7 @@ from torchvision.models.densenet import _DenseBlock, _Transition
 from torchvision.models.mobilenetv2 import InvertedResidual
 from torchvision.models.resnet import BasicBlock
 
+from trojscan.run.hub_files import limit_hub_timeout
 from trojscan.zoo.entry import Shape
 
 PRETRAINED = "timm:"
@@ -127,4 +128,5 @@ def build(family: str, shape: Shape, classes: int, width: int) -> nn.Module:
         return FAMILIES[family](shape, classes, width)
     import timm
 
+    limit_hub_timeout()
     return timm.create_model(family.removeprefix(PRETRAINED), pretrained=True, in_chans=shape[0], num_classes=classes)

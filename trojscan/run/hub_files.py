@@ -11,7 +11,14 @@ from trojscan.base.storage import FileInfo
 from trojscan.zoo.listing import HUB_PREFIX
 
 _PINNED_FILE = re.compile(rf"{HUB_PREFIX}([^@]+)@([^/]+)/(.+)", re.DOTALL)
-_SECONDS = 30
+_SECONDS, _MOST_SECONDS = 30, 86_400
+
+
+def limit_hub_timeout() -> None:
+    """People set HF_HUB_ETAG_TIMEOUT to years to mean no limit, and that overflows the client's `poll`."""
+    from huggingface_hub import constants
+
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _MOST_SECONDS)
 
 
 def _refusal(uri: str, error: Exception) -> UnscannableError:
@@ -40,6 +47,7 @@ def _refusal(uri: str, error: Exception) -> UnscannableError:
 @contextlib.contextmanager
 def _asking(uri: str) -> Iterator[None]:
     try:
+        limit_hub_timeout()
         yield
     except ModuleNotFoundError:
         raise UnscannableError(
