@@ -61,7 +61,7 @@ class _Mixes:
     def shifts(self, family: Stimuli, genes: Tensor, picks: Tensor) -> np.ndarray:
         """(trials, neurons): the mean change when a trial's `genes` (stimuli, genes) are all stamped on its `picks`."""
         found, device = [], self.classifier.device
-        for group in groups_of(len(genes), picks.shape[1], self.classifier.shape):
+        for group in groups_of(len(genes), picks.shape[1], self.classifier):
             stamped = self.images[picks[group].to(device)]
             for layer in genes[group].to(device).unbind(1):
                 stamped = family.stamp(layer, stamped)

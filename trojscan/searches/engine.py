@@ -1,5 +1,6 @@
 """The one gradient loop: many candidate triggers in each pass, whatever their family and goal."""
 
+import math
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -8,10 +9,10 @@ from torch import Tensor
 
 from trojscan.base.hardware import upload
 from trojscan.network.classifier import Classifier, Outputs
-from trojscan.zoo.entry import Shape
 
 State = dict[str, Tensor]  # every tensor has one row for each candidate
-_VALUES_AT_ONCE = 4_000_000  # pixels of the stamped images that exist at one time
+# Pixels of the stamped images that exist at one time. A GPU idles between launches with fewer.
+_CPU_VALUES_AT_ONCE, _GPU_VALUES_AT_ONCE = 4_000_000, 40_000_000
 
 
 @dataclass(frozen=True)
@@ -45,10 +46,10 @@ def rows_of(state: State, rows: Tensor | slice) -> State:
     return {name: tensor[rows] for name, tensor in state.items()}
 
 
-def groups_of(candidates: int, images_each: int, shape: Shape) -> list[slice]:
+def groups_of(candidates: int, images_each: int, classifier: Classifier) -> list[slice]:
     """As many candidates at a time as fit in memory."""
-    channels, rows, columns = shape
-    size = max(1, _VALUES_AT_ONCE // (images_each * channels * rows * columns))
+    room = _GPU_VALUES_AT_ONCE if classifier.device.type == "cuda" else _CPU_VALUES_AT_ONCE
+    size = max(1, room // (images_each * math.prod(classifier.shape)))
     return [slice(start, start + size) for start in range(0, candidates, size)]
 
 
@@ -71,7 +72,7 @@ def ascend(
     owners = torch.arange(count, device=pool.device)[:, None].expand(count, each)
     history = pool.new_empty(picks.shape)
     parts = []
-    for group in groups_of(count, each, classifier.shape):
+    for group in groups_of(count, each, classifier):
         part, candidates = rows_of(state, group), owners[group].flatten()
         for step in range(steps):
             images, chosen = pool[picks[step, group]], picks[step, group].flatten()
@@ -98,7 +99,7 @@ def stamped_outputs(classifier: Classifier, family: Family, state: State, images
     images = images.expand(count, *images.shape[-4:])
     parts = [
         classifier.outputs(family.stamp(rows_of(state, group), images[group]).flatten(0, 1))
-        for group in groups_of(count, images.shape[1], classifier.shape)
+        for group in groups_of(count, images.shape[1], classifier)
     ]
     return Outputs(*(torch.cat(values).unflatten(0, (count, -1)) for values in zip(*parts, strict=True)))
 
