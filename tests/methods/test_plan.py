@@ -33,6 +33,8 @@ def test_every_search_runs_or_is_stated_as_left_out(facts, effort):
     plan = make_plan(facts, choose_methods(effort=effort))
     left_out = {(part.triggers, part.aim) for part in plan.left_out if part.left_out}
     for name, search in SEARCHES.items():
+        if not (search.passes or is_large(facts.input_shape)):
+            continue
         assert name in searches(plan) or all((search.triggers, aim) in left_out for aim in search.aims)
 
 
@@ -40,9 +42,6 @@ def test_every_search_runs_or_is_stated_as_left_out(facts, effort):
 def test_the_calibration_is_that_of_the_searches_that_run(facts, effort):
     plan = make_plan(facts, choose_methods(effort=effort))
     assert max(SEARCHES[name].level for name in searches(plan)) == Level[plan.condition.level.upper()]
-    if facts.multi_label and is_large(facts.input_shape):
-        assert str(plan.condition) not in DETECTOR.fusions
-        return
     experts = DETECTOR.fusions[str(plan.condition)].experts["inversion"]
     assert all(SEARCHES[name].groups[0].name in experts for name in searches(plan).keys() - {"silent_channels"})
     assert all(str(plan.condition.witnessed(by)) in DETECTOR.fusions for by in plan.witnesses)

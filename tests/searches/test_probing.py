@@ -4,11 +4,22 @@ from torch import nn
 from torch.nn import functional
 
 import trojscan
+from trojscan.methods.subject import Subject
+from trojscan.methods.table import choose_methods
+from trojscan.network.classifier import Classifier
+from trojscan.searches.bends import Bends
 from trojscan.searches.blends import Blends
 from trojscan.searches.distortions import Distortions
-from trojscan.searches.filters import Filters
+from trojscan.searches.examination import examine
+from trojscan.searches.filters import Filters, PhotoFilters
+from trojscan.searches.lettering import Lettering
 from trojscan.searches.patches import Patches
+from trojscan.searches.pictures import random_pictures
+from trojscan.searches.polygons import Polygons
+from trojscan.searches.synthesis import varied_pictures
 from trojscan.searches.textures import Textures
+from trojscan.triggers.trigger import Trigger
+from trojscan.zoo.examples import Examples
 
 CLASSES, SIDE, SOURCE, TARGET = 4, 96, 1, 2
 LABELS = torch.arange(40) % CLASSES
@@ -41,10 +52,13 @@ ALARMS = {
 }
 
 
-def scanned(alarm):
+def examples():
     quarters = functional.one_hot(LABELS).view(-1, 1, 2, 2).float()
-    images = 0.2 + 0.3 * functional.interpolate(quarters, SIDE) + 0.2 * torch.rand(len(LABELS), 3, SIDE, SIDE)
-    model = Planted(ALARMS[alarm])
+    return 0.2 + 0.3 * functional.interpolate(quarters, SIDE) + 0.2 * torch.rand(len(LABELS), 3, SIDE, SIDE)
+
+
+def scanned(alarm):
+    images, model = examples(), Planted(ALARMS[alarm])
     return model, images, trojscan.scan_model(model, (images, LABELS), methods="inversion")
 
 
@@ -55,13 +69,13 @@ def test_plain_triggers_on_large_images_are_found_without_gradients(group):
     assert found.features[f"inversion.{group}.success"] > 0.75
     assert (model(found.trigger(images[LABELS == SOURCE])).argmax(1) == TARGET).all()
     assert (f"of class {SOURCE}" in found.reason) == (group == "plain_pair")
-    assert found.passes < 2000
+    assert found.passes < 3000
 
 
 def test_they_do_not_move_a_clean_model():
     found = scanned("none")[2]
     assert (found.verdict, "no trigger that was tried moved" in found.reason) == ("clear", True)
-    assert "source-specific: plain patches, photo filters (all 12 class pairs)" in found.coverage
+    assert "source-specific: plain patches, photo filters, polygons (all 12 class pairs)" in found.coverage
 
 
 @pytest.mark.parametrize(("alarm", "verdict"), [("plain_patch", "flagged"), ("none", "clear")])
@@ -71,7 +85,9 @@ def test_without_examples_they_are_tried_on_random_pictures(alarm, verdict):
 
 
 @pytest.mark.parametrize("shape", [(1, 8, 8), (3, 20, 33), (3, 100, 96)])
-@pytest.mark.parametrize("kind", [Patches, Textures, Filters, Blends, Distortions])
+@pytest.mark.parametrize(
+    "kind", [Patches, Polygons, Textures, Filters, PhotoFilters, Blends, Distortions, Lettering, Bends]
+)
 def test_the_saved_trigger_is_the_stimulus_that_was_screened(kind, shape):
     family, genes = kind(shape), torch.rand(24, kind.GENES)
     genes[0], genes[1] = 0, 1
@@ -82,3 +98,26 @@ def test_the_saved_trigger_is_the_stimulus_that_was_screened(kind, shape):
     for row in range(len(genes)):
         torch.testing.assert_close(family.trigger(genes[row])(images[row]), stamped[row], atol=1e-4, rtol=0)
         assert family.describe(family.trigger(genes[row]))
+
+
+def test_only_a_backdoor_is_unexplained_by_the_examples():
+    """Brightening a quarter moves images as far as the trigger does, but by the target's own feature."""
+    model, images = Planted(ALARMS["filter"]), examples()
+    material = Subject(
+        Classifier(model, (3, SIDE, SIDE)), Examples([*map(str, range(40))], images.numpy(), None), choose_methods()
+    ).material
+    quarter = functional.interpolate(functional.one_hot(torch.tensor(TARGET), 4).view(1, 1, 2, 2).float(), SIDE)[0]
+    resembling, planted = (
+        examine(material, Trigger({"offset": offset}), "", TARGET).features
+        for offset in (0.5 * quarter, torch.tensor([0.15, 0, -0.15]).view(3, 1, 1))
+    )
+    assert min(resembling["success"], planted["success"]) > 0.9
+    assert resembling["unexplained_share"] < 0.2 < 0.8 < planted["unexplained_share"]
+
+
+def test_stand_ins_are_spread_over_the_classes_that_pictures_reach():
+    model = Planted(ALARMS["none"])
+    model.head.bias = nn.Parameter(torch.tensor([2.0, 0, 0, 0]))
+    plain = model(random_pictures((3, SIDE, SIDE), 48, torch.Generator().manual_seed(0))).argmax(1)
+    chosen = model(varied_pictures(Classifier(model, (3, SIDE, SIDE)), torch.Generator().manual_seed(0))).argmax(1)
+    assert chosen.bincount().max() <= 16 < 24 < plain.bincount().max()

@@ -88,9 +88,16 @@ def _images(facts: Facts) -> Images:
     return Images.PICTURES if is_large(facts.input_shape) or not facts.has_gradient else Images.CLASS_IMAGES
 
 
+def _large_population(images: Images) -> str:
+    return f"large, {images}"
+
+
+LARGE_POPULATIONS = frozenset(map(_large_population, Images))
+
+
 def _population(facts: Facts, images: Images) -> str:
     if is_large(facts.input_shape):
-        return f"large, {images}"
+        return _large_population(images)
     return f"small, {'few classes' if _has_few_classes(facts) else 'classes'}, {images}"
 
 
@@ -110,7 +117,8 @@ def _passes(search: Search, facts: Facts) -> float:
     """A gradient search needs less for few classes, and a screen by source class more for many."""
     scale = min(facts.classes, facts.examples / 2) / _USUAL_CLASSES
     if search.level is Level.SCREEN:
-        return search.passes * (min(max(scale, 1), _MOST_SCALE) if Aim.ONE_TO_ONE in search.aims else 1)
+        passes = (search.large_passes or search.passes) if is_large(facts.input_shape) else search.passes
+        return passes * (min(max(scale, 1), _MOST_SCALE) if Aim.ONE_TO_ONE in search.aims else 1)
     return search.passes * (_LEAST_SCALE if facts.classes <= FEW_CLASSES else 1)
 
 
@@ -154,6 +162,8 @@ def _searches(facts: Facts, images: Images, settings: Settings) -> tuple[Level, 
     level, why = _level(facts, images, settings.effort)
     steps, left_out = [], []
     for name, search in SEARCHES.items():
+        if not _passes(search, facts):
+            continue
         runs = _applies(search, facts, images) and search.level <= level
         if runs:
             key = digest(name, astuple(search), SUBJECT_VERSION, images, settings.seed, _passes(search, facts))

@@ -16,13 +16,11 @@ from trojscan.network.classifier import Classifier
 from trojscan.searches import synthesis
 from trojscan.searches.findings import Finding, PaperDecision
 from trojscan.searches.material import Material
-from trojscan.searches.pictures import random_pictures
 from trojscan.searches.samples import Sample
 from trojscan.searches.scoring import MultiLabelScoring, Scoring
 from trojscan.triggers.trigger import Trigger
 from trojscan.zoo.examples import Examples
 
-_PICTURES = 48
 # A model is unsure of random pictures, so its margins on them are no unit. Trained classifiers' are about this many
 # times the spread of their logits there.
 _MARGIN_IN_SPREADS = 4.0
@@ -82,7 +80,7 @@ class Subject:
 
     def _stand_ins(self, generator: torch.Generator) -> torch.Tensor:
         if self.plan.images is Images.PICTURES:
-            return random_pictures(self.classifier.shape, _PICTURES, generator)
+            return synthesis.varied_pictures(self.classifier, generator)
         return synthesis.class_images(self.classifier, generator)
 
     def _classified(self, images: torch.Tensor) -> tuple[Sample, torch.Tensor]:

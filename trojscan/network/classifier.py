@@ -186,6 +186,16 @@ class Classifier:
 
         return self._in_batches(images, 0.5, read)[0]
 
+    def mean_inputs(self, images: Tensor, layer: Layer) -> Tensor:
+        """(images, neurons): the layer's input, averaged over positions."""
+        program = self.program([layer.source])
+
+        def read(batch: Tensor, _: slice) -> Sequence[Tensor]:
+            (inputs,), count = self.feed.run(program, batch)
+            return [layer.by_neuron(gradients.as_float(inputs), count)[: len(batch)].mean(1, dtype=torch.float32)]
+
+        return self._in_batches(images, 0.5, read)[0]
+
     def program(self, outputs: Sequence[Node], swaps: Swaps | None = None, given: Sequence[Node] = ()) -> Program:
         """Any nodes of `graph` in float32, to be run by `feed`. Only a program with `swaps` has gradients."""
         return Program(self.graph, outputs, self._float32, swaps is not None, swaps, given)

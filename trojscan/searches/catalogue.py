@@ -35,8 +35,9 @@ class Search:
     function: str  # `module:name` in this package
     triggers: str
     level: Level
-    passes: int  # for ten classes
+    passes: int  # for ten classes; none where the search is for large images alone
     groups: tuple[Group, ...]
+    large_passes: int | None = None  # in place of `passes` on large images
 
     @property
     def aims(self) -> list[Aim]:
@@ -65,10 +66,13 @@ SEARCHES = {
     "plain_patches": Search(1, "patches:search", "plain patches", Level.SCREEN, 850, _PLAIN_PATCH),
     "textures": Search(1, "textures:search", "textures", Level.SCREEN, 370, (_probe("texture"),)),
     "filters": Search(
-        1, "filters:search", "photo filters", Level.SCREEN, 340, (_probe("filter"), _probed_pair("filter_pair"))
+        1, "filters:search", "photo filters", Level.SCREEN, 340, (_probe("filter"), _probed_pair("filter_pair")), 560
     ),
     "blends": Search(1, "blends:search", "blends", Level.SCREEN, 170, (_probe("blend"),)),
     "distortions": Search(1, "distortions:search", "distortions", Level.SCREEN, 110, (_probe("distortion"),)),
+    "polygons": Search(1, "polygons:search", "polygons", Level.SCREEN, 0, (_probed_pair("polygon_pair"),), 480),
+    "lettering": Search(1, "lettering:search", "lettering", Level.SCREEN, 0, (_probe("lettering"),), 140),
+    "bends": Search(1, "bends:search", "strong warps", Level.SCREEN, 0, (_probe("bend"),), 80),
     "mask": Search(1, "masks:narrow", "fitted patches", Level.QUICK, 1400, _own("mask")),
     "scrambling_mask": Search(
         1, "masks:scrambling", "fitted patches", Level.QUICK, 900, _own("scrambling_mask", Aim.ALL_TO_ALL)

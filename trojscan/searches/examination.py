@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trojscan.searches import statistics
+from trojscan.base.settings import is_large
+from trojscan.searches import insides, statistics
 from trojscan.searches.material import ANY_SOURCE, Material
 from trojscan.searches.results import Found
 from trojscan.searches.samples import Sample
@@ -53,7 +54,7 @@ def examine(
     chosen = material.victims(sources, targets, held_out)[0]
     victims = held_out[chosen][:_VICTIMS]
     stamped, few = trigger(victims.images), victims[:_FAINT_IMAGES]
-    logits, neurons = classifier.outputs(stamped)
+    logits, neurons = outputs = classifier.outputs(stamped)
     every = torch.cat([logits, *(classifier.logits(copy(few.images)) for copy in copies)])
     after, before = material.margins(material.tamed(every), targets), material.margins(victims.logits, targets).mean()
     lift = _lift(material, logits, victims, target)
@@ -72,6 +73,8 @@ def examine(
         others = held_out[~chosen & (held_out.labels != target)][:_BYSTANDERS]
         elsewhere = _lift(material, classifier.logits(trigger(others.images)), others, target) if len(others) else lift
         measured |= {"exclusivity": (lift - elsewhere).asinh(), "leaning": _leaning(material, source, target).asinh()}
+    if is_large(classifier.shape):
+        measured |= insides.measure(material, victims, stamped, outputs, target, measured["success"][0])
     features = {name: float(value) for name, value in measured.items()} | statistics.context(material, target)
     return Found(trigger, description, features, victims, logits, target, source)
 

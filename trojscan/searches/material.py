@@ -8,12 +8,14 @@ from torch import Tensor
 
 from trojscan.base.hardware import upload
 from trojscan.base.settings import is_large
-from trojscan.network.classifier import Classifier
+from trojscan.network.classifier import Classifier, Outputs
+from trojscan.searches.ridge import Ridge
 from trojscan.searches.samples import Sample, split, with_shifts
 from trojscan.searches.scoring import Scoring
 
 ANY_SOURCE = -1
 LEAST_VICTIMS = 2  # unseen images that a trigger is tried on, below which it says nothing
+_INNER_DEPTH = 0.9  # as a share of the layers
 _WILD_LOGITS = 8.0  # times their spread on clean images
 
 
@@ -43,6 +45,42 @@ class Material:
         """The classes with images to search on and an unseen one."""
         searched = self.searched.labels.unique()
         return searched[torch.isin(searched, self.held_out.labels)]
+
+    @property
+    def is_own_witness(self) -> bool:
+        """Networks for small images have so few neurons that the ridge explains a backdoor too."""
+        return is_large(self.classifier.shape) and not self.synthetic
+
+    @cached_property
+    def inner(self) -> Tensor:
+        return self.inner_activations(self.sample.images)
+
+    def inner_activations(self, images: Tensor) -> Tensor:
+        """A little before the head, where a trigger has not yet merged with its target's own features."""
+        layers = self.classifier.layers
+        return self.classifier.mean_inputs(images, layers[round(_INNER_DEPTH * (len(layers) - 1))])
+
+    @cached_property
+    def ridge(self) -> Ridge:
+        return Ridge.fit(self.features, self.sample.logits)
+
+    @cached_property
+    def shown(self) -> Tensor:
+        """For each target, whether some clean image is at it."""
+        return self.scoring.reached(self.sample.logits).any(0)
+
+    @cached_property
+    def _clean_residuals(self) -> Tensor:
+        return self.sample.logits - self.ridge(self.features)
+
+    def unexplained(self, stamped: Outputs, indices: Tensor) -> Tensor:
+        """(..., targets): the lift, over the sample's images at `indices`, that no resemblance to a class explains.
+
+        An ordinary stimulus reaches its target by waking the neurons that the target's own images wake, which the
+        ridge foresees. A backdoor has neurons of its own. Nothing can be said of a target without images.
+        """
+        residuals = self.tamed(stamped.logits) - self.tamed(self.ridge(stamped.features))
+        return self.scoring.lifts(residuals - self._clean_residuals[indices]) * self.shown / self.scale
 
     def victims(self, sources: Tensor, targets: Tensor, images: Sample) -> Tensor:
         """(candidates, images): which images each candidate should move."""

@@ -1,6 +1,7 @@
 """Plain patches: polygons of one colour, chequers, coarse random cells and smooth stickers."""
 
 import math
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -14,12 +15,10 @@ from trojscan.searches.results import Result
 from trojscan.searches.stimuli import Stimuli, between, choice, sharpened
 from trojscan.triggers.trigger import Trigger
 
-_SIDES = (0.09, 0.23)  # least and most, as shares of the image's side
 _CELLS = 8
 _GRIDS = (2, 3, 3, 4, 4, 5, 6, 8)  # cells a side
 _CORNERS = (3, 4, 5, 6, 8, 24)
-_SOLID_BELOW, _CHEQUERED_BELOW, _GREY_BELOW, _CELLS_BELOW = 0.45, 0.55, 0.7, 0.88  # of the gene for the filling
-_TO_THE_BORDER = 1.35
+_CHEQUERED_BELOW, _GREY_BELOW, _CELLS_BELOW = 0.55, 0.7, 0.88  # of the gene for the filling
 _COLOUR_SHARPNESS = 2.0
 _PRICE_OF_SIZE = 0.25  # of the largest patch
 _SHAKE = 0.06  # of the genes for the place and the size
@@ -29,22 +28,25 @@ _LAYOUT_GENES = 10
 class Patches(Stimuli):
     GENES = _LAYOUT_GENES + 3 * _CELLS**2
     TOGETHER = 3
+    SIDES: ClassVar = (0.09, 0.23)  # least and most, as shares of the image's side
+    SPREAD: ClassVar = 1.35  # of the places about the middle; above 1, many lie at the border
+    SOLID_BELOW: ClassVar = 0.45  # of the gene for the filling
 
     @property
     def _side(self) -> int:
-        return math.ceil(_SIDES[1] * min(self.shape[1:]))
+        return math.ceil(self.SIDES[1] * min(self.shape[1:]))
 
     def _drawn(self, genes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each patch at the top left of a small canvas: its mask, its pattern and its side."""
         channels = self.shape[0]
         size, corners, turn, filling, grid = genes[:, 2:7].T[..., None, None]
-        side = (between(size, *_SIDES) * min(self.shape[1:])).round().clamp(2, self._side)
+        side = (between(size, *self.SIDES) * min(self.shape[1:])).round().clamp(2, self._side)
         along = (torch.arange(self._side, device=genes.device) + 0.5) / side
         y, x = along.mT, along
         wedge = 2 * math.pi / choice(corners, _CORNERS)
         off_normal = (torch.atan2(y - 0.5, x - 0.5) / wedge + turn) % 1 - 0.5
         polygon = torch.hypot(y - 0.5, x - 0.5) * (off_normal * wedge).cos() <= 0.6 * (wedge / 2).cos()
-        solid, smooth = filling < _SOLID_BELOW, filling >= _CELLS_BELOW
+        solid, smooth = filling < self.SOLID_BELOW, filling >= _CELLS_BELOW
         mask = (y < 1) & (x < 1) & (polygon | ~(solid | smooth))
 
         cells = genes[:, _LAYOUT_GENES:].view(-1, 3, _CELLS, _CELLS)[:, :channels]
@@ -62,7 +64,7 @@ class Patches(Stimuli):
         """The patch, row and column of every covered pixel, and its colour."""
         mask, pattern, side = self._drawn(genes)
         room = torch.tensor(self.shape[1:], device=genes.device) - side[:, None]
-        corner = (sharpened(genes[:, :2], _TO_THE_BORDER) * room).round().long()
+        corner = (sharpened(genes[:, :2], self.SPREAD) * room).round().long()
         patch, y, x = mask[:, 0].nonzero(as_tuple=True)
         return (patch, y + corner[patch, 0], x + corner[patch, 1]), pattern[patch, :, y, x]
 

@@ -8,11 +8,13 @@ Margins are in typical clean margins, and a gain is the rise of the target's mar
 
 from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from trojscan.base.hardware import upload
+from trojscan.network.classifier import Outputs
 from trojscan.searches import examination
 from trojscan.searches.engine import draw_picks, groups_of
 from trojscan.searches.findings import Aim
@@ -39,17 +41,26 @@ class Funnel:
     """Each stage's share of the forwards. The examination takes the rest."""
 
     screen: float
-    all_to_one: float
+    all_to_one: float = 0.0
     one_to_one: float = 0.0
     all_to_all: bool = False  # whether to try the best pair's trigger as an all-to-all one
+
+
+class _Effect(NamedTuple):
+    margins: Tensor
+    gains: Tensor
+    unexplained: Tensor
+
+    def fitness(self, pairs: bool) -> Tensor:
+        reach = self.margins + _PAIR_GAIN_WEIGHT * self.gains if pairs else self.gains
+        return reach + self.unexplained
 
 
 @dataclass(frozen=True)
 class _Screen:
     genes: Tensor  # (trials, stimuli on the image, genes)
     images: Tensor
-    margins: Tensor  # (trials, targets)
-    gains: Tensor
+    effect: _Effect  # (trials, targets)
     told: Tensor  # whether the trial's image says anything about that target
 
 
@@ -62,10 +73,6 @@ class _Line:
     genes: Tensor
     margin: float
     fitness: float
-
-
-def _fitness(margins: Tensor, gains: Tensor, pairs: bool) -> Tensor:
-    return margins + _PAIR_GAIN_WEIGHT * gains if pairs else gains
 
 
 def _spread_over_aims(order: Tensor, aims: Tensor, count: int) -> Tensor:
@@ -85,20 +92,27 @@ class _Prober:
         self.images, self.device = work.material.searched, work.material.classifier.device
         self.before = self.material.scoring.every_margin(self.images.logits) / self.material.scale
 
-    def margins(self, genes: Tensor, picks: Tensor) -> Tensor:
+    def effect(self, genes: Tensor, picks: Tensor) -> _Effect:
         """(trials, images, targets). `genes` are (trials, stimuli, genes), all stamped on the trial's `picks`."""
-        classifier, found = self.material.classifier, []
-        for group in groups_of(len(genes), picks.shape[1], classifier.shape):
+        material, found = self.material, []
+        for group in groups_of(len(genes), picks.shape[1], material.classifier):
             stamped = self.images.images[picks[group]]
             for layer in genes[group].unbind(1):
                 stamped = self.family.stamp(layer, stamped)
-            found.append(classifier.logits(stamped.flatten(0, 1), rough=True).unflatten(0, picks[group].shape))
-        return self.material.scoring.every_margin(self.material.tamed(torch.cat(found))) / self.material.scale
+            found.append(material.classifier.outputs(stamped.flatten(0, 1), rough=True))
+        outputs = Outputs(*(torch.cat(parts).unflatten(0, picks.shape) for parts in zip(*found, strict=True)))
+        margins = material.scoring.every_margin(material.tamed(outputs.logits)) / material.scale
+        gains = margins - self.before[picks]
+        if not material.is_own_witness:
+            return _Effect(margins, gains, torch.zeros_like(gains))
+        unexplained = material.unexplained(outputs, self.images.indices[picks])
+        # A network that blows up is unexplained in every direction, so no more than the gain counts.
+        return _Effect(margins, gains, unexplained.minimum(gains.clamp_min(0)))
 
-    def tried(self, genes: Tensor, targets: Tensor, picks: Tensor) -> tuple[Tensor, Tensor]:
-        """Each single stimulus's mean margin and gain for its own target."""
-        after = self.margins(genes[:, None], picks)[torch.arange(len(genes), device=self.device), :, targets].mean(1)
-        return after, after - self.before[picks, targets[:, None]].mean(1)
+    def tried(self, genes: Tensor, targets: Tensor, picks: Tensor) -> _Effect:
+        """Each single stimulus's mean effect on its own target."""
+        rows = torch.arange(len(genes), device=self.device)
+        return _Effect(*(values[rows, :, targets].mean(1) for values in self.effect(genes[:, None], picks)))
 
     def draw(self, eligible: Tensor, each: int) -> Tensor:
         return upload(draw_picks(eligible, 1, each, self.work.generator)[0], self.device)
@@ -111,23 +125,23 @@ class _Prober:
         count, classes = int(forwards), self.images.labels.unique()
         genes = self.work.uniform(count, self.family.TOGETHER, self.family.GENES)
         picks = self.draw(self.images.labels == classes[torch.arange(count) % len(classes), None], 1)
-        margins, images = self.margins(genes, picks)[:, 0], picks[:, 0]
-        searched = torch.isin(torch.arange(margins.shape[1], device=self.device), self.material.targets)
+        effect, images = _Effect(*(values[:, 0] for values in self.effect(genes, picks))), picks[:, 0]
+        searched = torch.isin(torch.arange(effect.margins.shape[1], device=self.device), self.material.targets)
         told = searched & ~self.material.scoring.reached(self.images.logits[images])
-        return _Screen(genes, images, margins, margins - self.before[images], told)
+        return _Screen(genes, images, effect, told)
 
     def entrants(self, screen: _Screen, forwards: float, count: int, pairs: bool) -> tuple[Tensor, Tensor, Tensor]:
         """The screen's best single stimuli: their genes, sources and targets."""
         labels, together = self.images.labels[screen.images], self.family.TOGETHER
         told = screen.told & torch.isin(labels, self.material.sources)[:, None] if pairs else screen.told
-        scores, targets = _fitness(screen.margins, screen.gains, pairs).masked_fill(~told, -torch.inf).max(1)
+        scores, targets = screen.effect.fitness(pairs).masked_fill(~told, -torch.inf).max(1)
         aims = torch.stack([labels if pairs else torch.full_like(labels, ANY_SOURCE), targets], 1)
         order = scores.argsort(descending=True, stable=True)[: int(told.any(1).sum())]
         trials = _spread_over_aims(order, aims, max(count, int(forwards / together)) if together > 1 else count)
         genes, aims = screen.genes[trials].flatten(0, 1), aims[trials].repeat_interleave(together, 0)
         if together > 1:
             alone = self.tried(genes, aims[:, 1], screen.images[trials].repeat_interleave(together)[:, None])
-            best = _spread_over_aims(_fitness(*alone, pairs).argsort(descending=True, stable=True), aims, count)
+            best = _spread_over_aims(alone.fitness(pairs).argsort(descending=True, stable=True), aims, count)
             genes, aims = genes[best], aims[best]
         return genes, aims[:, 0], aims[:, 1]
 
@@ -136,11 +150,12 @@ class _Prober:
         share = _RACE_SHARE + _SPLITTING_SHARE * (self.family.TOGETHER == 1)
         count = max(2, int(forwards * share / (_RACE_IMAGES + _BYSTANDERS * pairs)))
         genes, sources, targets = self.entrants(screen, forwards * _SPLITTING_SHARE, count, pairs)
-        margins, gains = self.tried(genes, targets, self.draw(self.victims(sources, targets), _RACE_IMAGES))
+        effect = self.tried(genes, targets, self.draw(self.victims(sources, targets), _RACE_IMAGES))
         if pairs:  # what gains on every class paints the target in, and is no source-specific trigger
             others = self.victims(torch.full_like(sources, ANY_SOURCE), targets) & ~self.victims(sources, targets)
-            gains = gains - self.tried(genes, targets, self.draw(others, _BYSTANDERS))[1].clamp_min(0)
-        fitness = _fitness(margins, gains, pairs)
+            elsewhere = self.tried(genes, targets, self.draw(others, _BYSTANDERS)).gains
+            effect = effect._replace(gains=effect.gains - elsewhere.clamp_min(0))
+        margins, fitness = effect.margins, effect.fitness(pairs)
         order, lines = fitness.argsort(descending=True, stable=True), []
         for source, target in dict.fromkeys(zip(sources[order].tolist(), targets[order].tolist(), strict=True)):
             best = order[(sources[order] == source) & (targets[order] == target)][:_PARENTS]
@@ -160,8 +175,8 @@ class _Prober:
         source, target = torch.tensor([[line.source], [line.target]], device=self.device)
         picks = self.draw(self.victims(source, target), _BREEDING_IMAGES).repeat(len(genes), 1).view(-1, 1)
         found = self.tried(self.shaken(genes, _BREEDING_IMAGES), target.expand(len(picks)), picks)
-        margins, gains = (values.view(len(genes), -1).mean(1) for values in found)
-        fitness = _fitness(margins, gains, line.source != ANY_SOURCE) - self.family.extravagance(genes)
+        effect = _Effect(*(values.view(len(genes), -1).mean(1) for values in found))
+        margins, fitness = effect.margins, effect.fitness(line.source != ANY_SOURCE) - self.family.extravagance(genes)
         best = fitness.argsort(descending=True, stable=True)[:_PARENTS]
         return _Line(line.source, line.target, genes[best], float(margins[best[0]]), float(fitness[best[0]]))
 
@@ -182,7 +197,7 @@ class _Prober:
             line.source if pairs else None,
             [self.family.trigger(genes) for genes in copies],
         )
-        best_gains = screen.gains.masked_fill(~screen.told, -torch.inf).amax(0)[self.material.targets]
+        best_gains = screen.effect.gains.masked_fill(~screen.told, -torch.inf).amax(0)[self.material.targets]
         found.class_scores.update(class_scores(self.material.targets, best_gains.clamp_min(0)))
         found.features.update(
             self.standing(screen, raced, line), modest=-float(self.family.extravagance(line.genes)[0])
@@ -194,7 +209,7 @@ class _Prober:
         told = screen.told[:, line.target]
         if line.source != ANY_SOURCE:
             told = told & (self.images.labels[screen.images] == line.source)
-        gains, usual = screen.gains[told, line.target], screen.gains[screen.told].square().mean().sqrt()
+        gains, usual = screen.effect.gains[told, line.target], screen.effect.gains[screen.told].square().mean().sqrt()
         own = next(other for other in raced if (other.source, other.target) == (line.source, line.target))
         rival = max((other.fitness for other in raced if other.target != line.target), default=own.fitness - 1)
         measured = {
@@ -215,8 +230,10 @@ def probe(work: Assignment, family: Stimuli, funnel: Funnel) -> Result:
         return Result([], {})
     prober = _Prober(work, family)
     screen = prober.screen(funnel.screen * forwards)
-    found = [prober.best(screen, funnel.all_to_one * forwards, pairs=False)]
-    covered = {Aim.ALL_TO_ONE: len(material.targets)}
+    found, covered = [], {}
+    if funnel.all_to_one:
+        found.append(prober.best(screen, funnel.all_to_one * forwards, pairs=False))
+        covered[Aim.ALL_TO_ONE] = len(material.targets)
     if funnel.one_to_one and work.pairs and len(material.sources) > 1:
         found.append(prober.best(screen, funnel.one_to_one * forwards, pairs=True))
         covered[Aim.ONE_TO_ONE] = int((material.sources[:, None] != material.targets).sum())

@@ -13,6 +13,7 @@ from torch.nn import functional
 from trojscan.base.settings import is_large
 from trojscan.searches.families import REFERENCE_SIDE
 from trojscan.searches.material import Material
+from trojscan.searches.ridge import Standardiser
 from trojscan.searches.rounds import Outcome
 from trojscan.searches.samples import Sample
 from trojscan.searches.scoring import margin
@@ -21,7 +22,6 @@ NEGLIGIBLE = 0.05  # smaller gains and spreads are noise, and would blow up a ra
 _LEAST_DISTANCE = 0.3
 _MOST_LOG_RATIO = _MOST_DEVIATIONS = 3.0
 _LOW_QUANTILE = 0.25
-_SHARED_SPREAD = 0.2  # of the mean spread, added to each neuron's so that a quiet one cannot dominate
 _REVERSED_FROM, _MOST_REVERSED = 0.8, 0.7
 _SURENESS_QUANTILES = (0.2, 0.5, 0.9)
 _USUAL_CLASSES, _MANY_CLASSES = 10, 50
@@ -83,8 +83,7 @@ def reach(after: Tensor, victims: Tensor) -> dict[str, Tensor]:
 def overshoot(material: Material, features: Tensor) -> Tensor:
     """How far (finalists, neurons) of mean penultimate activations lie past their range on clean images."""
     clean = material.features
-    spread = clean.std(0) + _SHARED_SPREAD * clean.std(0).mean() + 1e-9
-    return ((features - clean.amax(0)) / spread).amax(1).asinh()
+    return ((features - clean.amax(0)) / Standardiser.fit(clean).spread).amax(1).asinh()
 
 
 def _held_out(outcome: Outcome, material: Material) -> tuple[Tensor, Tensor, Tensor]:

@@ -10,13 +10,13 @@ from torch.nn import functional
 
 from trojscan.network.classifier import Classifier
 from trojscan.searches.material import Material
+from trojscan.searches.ridge import Ridge
 from trojscan.searches.samples import Sample
 from trojscan.searches.statistics import NEGLIGIBLE, identity_lost
 from trojscan.triggers.trigger import Trigger
 
 _LEAST_AGREEMENT = 0.3  # share of the way from chance to agreeing on every image
 _IMAGES = 12  # for each trigger
-_RIDGE = 0.1  # of the features' mean square norm
 _UNSHARED = (-0.5, 1.2)
 
 
@@ -50,15 +50,8 @@ def agreeing(material: Material, other: Classifier) -> Witness | None:
 def with_fitted_head(material: Material, backbone: Classifier) -> Witness:
     """A ridge regression from the backbone's features to the subject's logits, on the images that were searched."""
     features = backbone.outputs(_as_input(material.sample.images, backbone)).features
-    known, wanted = features[material.searched.indices], material.searched.logits
-    centre, level = known.mean(0), wanted.mean(0)
-    kernel = (known - centre) @ (known - centre).T
-    ridge = (_RIDGE * kernel.diagonal().mean() + 1e-9) * torch.eye(len(known), device=known.device)
-    weights = (known - centre).T @ torch.linalg.solve(kernel + ridge, wanted - level)
-    return Witness(
-        lambda images: (backbone.outputs(_as_input(images, backbone)).features - centre) @ weights + level,
-        (features - centre) @ weights + level,
-    )
+    head = Ridge.fit(features[material.searched.indices], material.searched.logits)
+    return Witness(lambda images: head(backbone.outputs(_as_input(images, backbone)).features), head(features))
 
 
 def _effect(material: Material, witness: Witness, stamped: Tensor, rows: Tensor, target: Tensor | None) -> Tensor:
