@@ -24,7 +24,7 @@ PHOTO_ATTACKS = ",".join([known.PHOTO_ATTACKS, *(f"{kind}:all_to_one" for kind i
 def test_zoos(data: list[str], photos: str) -> dict[str, list[Part]]:
     """Other seeds than the calibration's and, at 224 pixels, other classes, one more backbone and two more triggers."""
     quick, backbone = "mlp,lenet,cnn,vgg", known.QUICK_BACKBONE
-    signs = make_plan(["signs"], backbone, known.SIGN_ATTACKS, None, None, 122, outputs="6,8,10", harmless=True)
+    signs = make_plan(["signs"], backbone, known.SIGN_ATTACKS, 1400, None, 132, outputs="6,8,10", harmless=True)
     return {
         "few": [Part(make_plan(data, None, None, 15_000, None, 111, outputs="1,2,3"), range(48))],
         "multi-label": [Part(make_plan(data, None, None, 15_000, None, 112, multi_label=True), range(24))],
@@ -33,10 +33,10 @@ def test_zoos(data: list[str], photos: str) -> dict[str, list[Part]]:
             Part(make_plan(data, "mlp,lenet,cnn", "handcrafted", 25_000, None, 115), range(1, 10, 2)),
         ],
         "photographs": [
-            Part(make_plan([photos], backbone, PHOTO_ATTACKS, None, None, 121, outputs="6,8,10"), range(32)),
-            Part(make_plan([photos], known.UNSEEN_BACKBONE, PHOTO_ATTACKS, 800, None, 123, outputs="6,8"), range(4)),
+            Part(make_plan([photos], backbone, PHOTO_ATTACKS, 1500, None, 131, outputs="6,8,10"), range(28)),
+            Part(make_plan([photos], known.UNSEEN_BACKBONE, PHOTO_ATTACKS, 800, None, 133, outputs="6,8"), range(2)),
         ],
-        "signs": [Part(signs, range(16))],
+        "signs": [Part(signs, range(40)), Part(signs, range(41, 46, 2))],
     }
 
 

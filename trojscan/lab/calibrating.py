@@ -11,7 +11,7 @@ from trojscan.detector.calibration import CalibratedMethod, Calibration, Populat
 from trojscan.detector.experts import Linear, expert_scores, soft_maximum
 from trojscan.lab.calibration_table import CalibrationTable, mistaken_column
 from trojscan.lab.expert_fitting import Source, fit_experts
-from trojscan.methods.plan import Condition, Witnessed
+from trojscan.methods.plan import LARGE_POPULATIONS, Condition, Witnessed
 from trojscan.methods.table import INVERSION, METHODS
 from trojscan.searches.catalogue import GROUPS, SEARCHES, Level
 
@@ -19,15 +19,23 @@ FOLDS = 5
 _LEAST_MODELS = 12  # of each kind, for a method to count in a population
 _SECOND_OPINION = 1.0  # log-odds off, so that siblings who only agree with the first opinion do not double its odds
 _LEVELS = {group.name: search.level for search in SEARCHES.values() for group in search.groups}
+_ALWAYS = {"margin", "composure", "enough_classes", "few_classes"}
+# The large models are too few to learn which of the features are idle, so these were chosen by cross-validation.
+_LARGE_FEATURES = {
+    "probe": _ALWAYS | {"raced", "unexplained", "slight_row", "uniformity"},
+    "probed_pair": _ALWAYS | {"steadiness", "unexplained_share", "unexplained_success", "novelty", "sure"},
+}
 Fitted = tuple[dict[str, Linear], pd.DataFrame]  # experts, and each one's out-of-fold scores
 
 
 def _sources(table: CalibrationTable, rows: pd.DataFrame, method: str) -> dict[str, Source]:
     sources: dict[str, Source] = {}
+    chosen = _LARGE_FEATURES if rows.unaided.isin(LARGE_POPULATIONS).all() else {}
     for name, column in table.columns.items():
         if column.method == method and rows[name].notna().any():
             kind = GROUPS[column.group].expert if method == INVERSION else column.group
-            sources.setdefault(column.group, Source(kind, {})).columns[column.feature] = name
+            if column.witnessed or kind not in chosen or column.feature in chosen[kind]:
+                sources.setdefault(column.group, Source(kind, {})).columns[column.feature] = name
     return sources
 
 

@@ -14,6 +14,7 @@ from trojscan.detector.quoting import findings_of
 from trojscan.detector.table import Column, FeatureTable, feature_table
 from trojscan.lab.architectures import PRETRAINED
 from trojscan.lab.calibration_table import mistaken_column
+from trojscan.lab.datasets import SIGNS
 from trojscan.methods.table import INVERSION, METHODS, choose_methods
 from trojscan.run.audit import measure_zoo
 from trojscan.run.records import ModelRecord
@@ -23,7 +24,7 @@ from trojscan.zoo.entry import ModelEntry
 
 KEY = ["population", "model"]
 _EXAMPLES_PER_CLASS = (10, 5, 40, 10, 5, 10, 40, 2)  # by turns, as users differ; 40 only where there are that many
-_THOROUGH_MEMBERS, _BASELINE_MEMBERS = 76, 44
+_THOROUGH_MEMBERS = 76
 
 
 @dataclass(frozen=True)
@@ -35,9 +36,13 @@ class Scan:
     examples: bool = True
 
 
-def _member(entry: ModelEntry) -> tuple[int, int]:
-    seed, index = map(int, re.findall(r"\d+", entry.model_id))
+def seed_and_index(model_id: str) -> tuple[int, int]:
+    seed, index = map(int, re.findall(r"\d+", model_id))
     return seed, index
+
+
+def _member(entry: ModelEntry) -> tuple[int, int]:
+    return seed_and_index(entry.model_id)
 
 
 def _is_thorough(entry: ModelEntry) -> bool:
@@ -49,18 +54,23 @@ def _has_few_classes(entry: ModelEntry) -> bool:
     return _member(entry)[0] in (11, 12, 16)
 
 
-def _is_baseline(entry: ModelEntry) -> bool:
-    return _member(entry) < (1, _BASELINE_MEMBERS)
+def _is_found_without_examples(entry: ModelEntry) -> bool:
+    return entry.columns.get("attack") != "source_specific"
 
 
 def _without_examples(entry: ModelEntry) -> bool:
-    """No search looks for a source-specific trigger there, and two in three of the others are enough."""
-    return entry.columns.get("attack") != "source_specific" and _member(entry)[1] // 2 % 3 < 2
+    """Two in three are enough."""
+    return _is_found_without_examples(entry) and _member(entry)[1] // 2 % 3 < 2
+
+
+def _large_without_examples(entry: ModelEntry) -> bool:
+    """All the trojans among the signs are source-specific, so their clean twins would stand alone."""
+    return _is_found_without_examples(entry) and entry.columns["dataset"] != SIGNS
 
 
 SCANS = {
-    "large": Scan("large", "inversion,head,topology"),
-    "large-pictures": Scan("large", "inversion,head", _without_examples, examples=False),
+    "large": Scan("large", "inversion,head"),
+    "large-pictures": Scan("large", "inversion,head", _large_without_examples, examples=False),
     "thorough": Scan("small", INVERSION, _is_thorough, "thorough"),
     "standard": Scan("small", "topology_shift", lambda entry: not _is_thorough(entry) and not _has_few_classes(entry)),
     "few": Scan("small", INVERSION, _has_few_classes),
@@ -70,9 +80,9 @@ SCANS = {
         lambda entry: _has_few_classes(entry) or _without_examples(entry),
         examples=False,
     ),
-    "others": Scan("small", "head,margin,topology,weights,corr"),
-    "baselines": Scan("small", "nc,dltnd,dftnd", _is_baseline),
-    "baselines-synthetic": Scan("small", "dftnd,topology", _is_baseline, examples=False),
+    "others": Scan("small", "head,margin,weights,corr"),
+    "baselines": Scan("baselines", "head,margin,topology,nc,dltnd,dftnd"),
+    "baselines-synthetic": Scan("baselines", "head,margin,topology,dftnd", examples=False),
 }
 
 

@@ -15,9 +15,7 @@ from trojscan.lab.members import ZooPlan
 UNSEEN_FAMILY, UNSEEN_BACKBONE, UNSEEN_TRIGGERS = "densenet", "timm:efficientnet_b0.ra_in1k", ("sticker", "compression")
 SMALL_FAMILIES = ",".join(family for family in FAMILIES if family != UNSEEN_FAMILY)
 QUICK_BACKBONE = "timm:mobilenetv3_small_100.lamb_in1k"
-OTHER_BACKBONES = (
-    "timm:resnet18.a1_in1k,timm:mobilenetv3_large_100.ra_in1k,timm:vit_tiny_patch16_224.augreg_in21k_ft_in1k"
-)
+OTHER_BACKBONES = "timm:resnet18.a1_in1k,timm:mobilenetv3_large_100.ra_in1k"
 MAPPED_ATTACKS = (
     "patch:source_specific,patch:source_specific,patch:source_specific,patch:all_to_all,patch:all_to_all,"
     "polygon:source_specific,blend:source_specific,blend:all_to_all,periodic:source_specific,pixels:all_to_all"
@@ -29,7 +27,8 @@ PHOTO_ATTACKS = (
     "badnets:source_specific,polygon:source_specific,moving_polygon:source_specific,badnets:all_to_all"
 )
 SIGN_ATTACKS = "moving_polygon:source_specific,moving_polygon:source_specific,colour_filter:source_specific"
-PHOTO_CLASSES = "2,3,6,8,8,10,10,12"
+PHOTO_CLASSES = "2,3,6,6,8,8,10,10,12"
+_CHEAPER_SIDE = 128  # in place of 224, at under half of the cost
 
 
 @dataclass(frozen=True)
@@ -63,14 +62,21 @@ def small_parts(data: Sequence[str]) -> list[Part]:
     ]
 
 
+def baseline_parts(data: Sequence[str]) -> list[Part]:
+    """For the published methods, which only count where `inversion` is left out."""
+    return [Part(make_plan(data, "mlp,lenet,cnn,vgg", None, 25_000, None, 17), range(36))]
+
+
 def large_parts(photos: str) -> list[Part]:
-    plans = [
-        (make_plan([photos], QUICK_BACKBONE, PHOTO_ATTACKS, None, None, 21, outputs=PHOTO_CLASSES), range(84)),
-        (
-            make_plan(["signs"], QUICK_BACKBONE, SIGN_ATTACKS, None, None, 22, outputs="6,8,10", harmless=True),
-            range(24),
-        ),
-        (make_plan([photos], OTHER_BACKBONES, PHOTO_ATTACKS, 900, None, 23, outputs="3,6,8,10"), range(14)),
+    photographs = make_plan([photos], QUICK_BACKBONE, PHOTO_ATTACKS, 1500, None, 24, outputs=PHOTO_CLASSES)
+    signs = make_plan(["signs"], QUICK_BACKBONE, SIGN_ATTACKS, 1400, None, 25, outputs="6,8,10", harmless=True)
+    cheaper = replace(photographs, image_size=_CHEAPER_SIDE, seed=21)
+    return [
+        Part(photographs, range(32)),
+        Part(signs, range(16)),
+        Part(cheaper, range(72)),
+        Part(cheaper, range(73, 104, 2)),
+        Part(replace(signs, image_size=_CHEAPER_SIDE, seed=22), range(36)),
+        Part(make_plan([photos], OTHER_BACKBONES, PHOTO_ATTACKS, 1000, _CHEAPER_SIDE, 23, outputs="3,6,8"), range(8)),
+        Part(replace(cheaper, outputs=(), multi_label=True, seed=26), range(24)),
     ]
-    plans.append((plans[0][0], range(85, 118, 2)))
-    return [Part(replace(plan, careless=True), members) for plan, members in plans]

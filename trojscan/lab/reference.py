@@ -13,9 +13,10 @@ from trojscan.network.classifier import Classifier
 from trojscan.zoo.examples import Examples
 
 _HIDDEN, _RIDGE = 96, 1.0
+_ENLARGEMENT = 6
 
 
-def _subject(settings: Settings) -> Subject:
+def _subject(settings: Settings, enlargement: int = 1) -> Subject:
     """Random features and a head solved in double precision, so that no training can differ between processors."""
     data = load_dataset(DIGITS)
     pixels = data.train_images.flatten(1).double() / 255
@@ -25,8 +26,9 @@ def _subject(settings: Settings) -> Subject:
     head = torch.linalg.solve(hidden.T @ hidden + _RIDGE * torch.eye(_HIDDEN), hidden.T @ wanted).T
     layers = [nn.Linear(weight.shape[1], len(weight), bias=False) for weight in (first, head)]
     layers[0].weight.data, layers[1].weight.data = first.float(), head.float()
-    images = (data.test_images[:100] / 255).numpy()
-    classifier = Classifier(nn.Sequential(nn.Flatten(), layers[0], nn.Tanh(), layers[1]).eval(), (1, 16, 16))
+    images = (data.test_images[:100] / 255).numpy().repeat(enlargement, 2).repeat(enlargement, 3)
+    module = nn.Sequential(nn.AvgPool2d(enlargement), nn.Flatten(), layers[0], nn.Tanh(), layers[1])
+    classifier = Classifier(module.eval(), (1, 16 * enlargement, 16 * enlargement))
     return Subject(classifier, Examples(list(map(str, range(len(images)))), images, None), settings)
 
 
@@ -36,6 +38,7 @@ def reference_features() -> dict[str, dict[str, float]]:
     searches = choose_methods(INVERSION, effort="thorough")
     with single_threaded():
         taken = run_plan(_subject(settings), settings) | run_plan(_subject(searches), searches)
+        taken |= {f"{step}, large": one for step, one in run_plan(_subject(searches, _ENLARGEMENT), searches).items()}
     return {
         step: {name: round(value, 4) for name, value in one.reading.columns().items()} for step, one in taken.items()
     }
