@@ -23,7 +23,8 @@ _ALWAYS = {"margin", "composure", "enough_classes", "few_classes"}
 # The large models are too few to learn which of the features are idle, so these were chosen by cross-validation.
 _LARGE_FEATURES = {
     "probe": _ALWAYS | {"raced", "unexplained", "slight_row", "uniformity"},
-    "probed_pair": _ALWAYS | {"steadiness", "unexplained_share", "unexplained_success", "novelty", "sure"},
+    "probed_pair": _ALWAYS
+    | {"steadiness", "unexplained_share", "unexplained_success", "novelty", "sure", "nearness", "unlike_target"},
 }
 Fitted = tuple[dict[str, Linear], pd.DataFrame]  # experts, and each one's out-of-fold scores
 

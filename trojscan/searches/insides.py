@@ -46,12 +46,15 @@ def measure(
     material: Material, victims: Sample, images: Tensor, stamped: Outputs, target: int, success: Tensor
 ) -> dict[str, Tensor]:
     """`images` are the stamped `victims`, and `stamped` the network's outputs for them."""
+    # Poisoning leaves a source class near its target.
+    nearness = material.margins(victims.logits, torch.tensor(target, device=images.device)).mean().asinh()
     victims, stamped = victims[:_IMAGES], Outputs(*(values[:_IMAGES] for values in stamped))
     clean, inner = material.inner, material.inner_activations(images[:_IMAGES])
     standardiser = Standardiser.fit(clean)
     shifts = standardiser(inner) - standardiser(clean[victims.indices])
     last = _remoteness(material.ridge.standardiser, material.features, stamped.features)
     measured = _slight_row(material, target) | {
+        "nearness": nearness,
         "novelty": _remoteness(standardiser, clean, inner).clamp(max=_NOVEL),
         "uniformity": functional.normalize(shifts).mean(0).norm(),
         "composure": -(last - _BLOWN_UP).clamp_min(0),
