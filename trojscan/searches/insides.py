@@ -15,6 +15,9 @@ _IMAGES = 12
 _LEAST_LIFT, _SHARES = 0.1, (-0.5, 1.2)
 _DISTANCES = (0.01, 8.0)  # least and most, as multiples of the clean images' own
 _NOVEL, _BLOWN_UP = 0.6, 0.7  # logarithms of those multiples; a backdoor stays below them
+# Other trainers give far more uneven rows and larger logits than the calibration's, and that must not settle a verdict.
+_MOST_SLIGHTNESS, _SURENESS = 0.04, (0.7, 2.7)
+_WORKING_SUCCESS = 0.5
 
 
 def _remoteness(standardiser: Standardiser, clean: Tensor, stamped: Tensor) -> Tensor:
@@ -34,12 +37,13 @@ def _unexplained(material: Material, victims: Sample, stamped: Outputs, target: 
     }
 
 
-def _slight_row(material: Material, target: int) -> dict[str, Tensor]:
+def _slight_row(material: Material, target: int, working: Tensor) -> dict[str, Tensor]:
     """A class with a long row in the last layer is easy for any stimulus to raise."""
     if not (head := material.classifier.head):
         return {}
     lengths = material.scoring.lifts(head.weight.flatten(1).T).norm(dim=0).clamp_min(1e-12)
-    return {"slight_row": (lengths.mean() / lengths[target]).log()}
+    slightness = (lengths.mean() / lengths[target]).log().clamp(-_MOST_SLIGHTNESS, _MOST_SLIGHTNESS)
+    return {"slight_row": slightness.minimum(slightness * working)}
 
 
 def measure(
@@ -53,12 +57,14 @@ def measure(
     standardiser = Standardiser.fit(clean)
     shifts = standardiser(inner) - standardiser(clean[victims.indices])
     last = _remoteness(material.ridge.standardiser, material.features, stamped.features)
-    measured = _slight_row(material, target) | {
+    # What only supports a finding counts for nothing where the trigger moves no image.
+    working = (success / _WORKING_SUCCESS).clamp(max=1)
+    measured = _slight_row(material, target, working) | {
         "nearness": nearness,
         "novelty": _remoteness(standardiser, clean, inner).clamp(max=_NOVEL),
-        "uniformity": functional.normalize(shifts).mean(0).norm(),
+        "uniformity": functional.normalize(shifts).mean(0).norm() * working,
         "composure": -(last - _BLOWN_UP).clamp_min(0),
-        "sure": last.new_tensor(math.log(material.scale)),
+        "sure": last.new_tensor(math.log(material.scale)).clamp(*_SURENESS),
     }
     if material.is_own_witness and material.shown[target]:
         measured |= _unexplained(material, victims, stamped, target)
