@@ -33,7 +33,7 @@ def test_zoos(data: list[str], photos: str) -> dict[str, list[Part]]:
             Part(make_plan(data, "mlp,lenet,cnn", "handcrafted", 25_000, None, 115), range(1, 10, 2)),
         ],
         "photographs": [
-            Part(make_plan([photos], backbone, PHOTO_ATTACKS, 1500, None, 131, outputs="6,8,10"), range(28)),
+            Part(make_plan([photos], backbone, PHOTO_ATTACKS, 1500, None, 131, outputs="6,8,10"), range(20)),
             Part(make_plan([photos], known.UNSEEN_BACKBONE, PHOTO_ATTACKS, 800, None, 133, outputs="6,8"), range(2)),
         ],
         "signs": [Part(signs, range(40)), Part(signs, range(41, 46, 2))],

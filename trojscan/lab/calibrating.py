@@ -22,7 +22,7 @@ _LEVELS = {group.name: search.level for search in SEARCHES.values() for group in
 _ALWAYS = {"margin", "composure", "enough_classes", "few_classes"}
 # The large models are too few to learn which of the features are idle, so these were chosen by cross-validation.
 _LARGE_FEATURES = {
-    "probe": _ALWAYS | {"raced", "unexplained", "slight_row", "uniformity"},
+    "probe": _ALWAYS | {"overreach", "raced", "unexplained", "slight_row", "uniformity"},
     "probed_pair": _ALWAYS
     | {"steadiness", "unexplained_share", "unexplained_success", "novelty", "sure", "nearness", "unlike_target"},
 }

@@ -75,6 +75,8 @@ def examine(
         measured |= {"exclusivity": (lift - elsewhere).asinh(), "leaning": _leaning(material, source, target).asinh()}
     if is_large(classifier.shape):
         measured |= insides.measure(material, victims, stamped, outputs, target, measured["success"][0])
+        # Below zero the margin only tells failures apart, so the part above it gets a weight of its own.
+        measured["overreach"] = measured["margin"].clamp_min(0)
     features = {name: float(value) for name, value in measured.items()} | statistics.context(material, target)
     return Found(trigger, description, features, victims, logits, target, source)
 
