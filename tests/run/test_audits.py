@@ -164,7 +164,8 @@ def test_a_folder_with_the_users_own_files_is_refused_untouched(folder, scan, tm
 
 def test_a_flat_input_shape_means_the_flattened_image(entries, scan, tmp_path):
     torch.save(torch.load(entries[1].uri, weights_only=False)[1:], tmp_path / "flat.pt")
-    assert scan(tmp_path / "flat.pt", input_shape="1x1x256", methods=None).verdict.tolist() == ["flagged"]
+    (found,) = scan(tmp_path / "flat.pt", input_shape="1x1x256", methods=None).itertuples()
+    assert found.verdict == "flagged", found.reason
 
 
 def test_excluded_files_are_counted(folder, scan):

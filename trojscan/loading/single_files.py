@@ -89,11 +89,13 @@ def _flattening(module: nn.Module) -> nn.Module | None:
 
     def takes(*sizes: int) -> bool:
         with contextlib.suppress(Exception), torch.no_grad():
-            output = module(torch.zeros(2, *sizes, weighted[0].get_parameter("weight").shape[1]))
+            output = module(torch.zeros(2, *sizes))
             return bool((output[0] if isinstance(output, tuple | list) else output).ndim == 2)
         return False
 
-    if not takes() or takes(1, 1):
+    # As a column, since a linear layer would take a row of an image as it is.
+    pixels = weighted[0].get_parameter("weight").shape[1]
+    if not takes(pixels) or takes(1, pixels, 1):
         return None
     layers = module._modules if type(module) is nn.Sequential else {"network": module}
     return nn.Sequential(OrderedDict({"flatten_images": nn.Flatten()} | layers)).eval()
