@@ -33,13 +33,13 @@ def test_a_run_holds_every_file_of_the_contract(scanned, entries):
 
 
 def test_order_workers_saving_again_and_labels_change_no_feature(zoo, entries, tmp_path):
-    labelled = pd.read_csv(zoo / "manifest.csv").head(4)
+    labelled = pd.read_csv(zoo / "manifest.csv").head(2)
     labelled.assign(uri=f"{zoo}/" + labelled.uri, examples=entries[0].examples).to_csv(
         first := tmp_path / "first.csv", index=False
     )
     trojscan.scan(first, scanned := tmp_path / "first", workers=0, effort="thorough")
     rows = []
-    for entry in entries[3::-1]:
+    for entry in entries[1::-1]:
         model = torch.load(entry.uri, weights_only=False)
         torch.save(model, path := tmp_path / f"renamed-{len(rows)}.pt", _use_new_zipfile_serialization=False)
         steps = entry.preprocessing

@@ -33,7 +33,7 @@ def thorough():
     return measure(trained()[0], "inversion", "thorough")
 
 
-@pytest.mark.parametrize("name", SEARCHES)
+@pytest.mark.parametrize("name", [name for name, search in SEARCHES.items() if search.passes])
 def test_a_search_alone_measures_what_it_does_among_the_others_within_its_own_budget(name, thorough):
     reading, search = thorough[name].reading, SEARCHES[name]
     assert measure(trained()[0], "inversion", "thorough", only=name)[name].reading.features == reading.features

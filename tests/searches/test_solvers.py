@@ -59,7 +59,7 @@ def test_each_family_improves_its_candidates_independently(family, monkeypatch):
     state, picks = family.start(3, torch.default_generator), torch.arange(4).expand(12, 3, 4)
     _, together = engine.ascend(classifier, family, state, Reach(torch.arange(3)), pool, picks)
     assert (together[-1].mean(1) > together[0].mean(1)).all()
-    monkeypatch.setattr(engine, "_VALUES_AT_ONCE", 1)
+    monkeypatch.setattr(engine, "_CPU_VALUES_AT_ONCE", 1)
     _, apart = engine.ascend(classifier, family, state, Reach(torch.arange(3)), pool, picks)
     torch.testing.assert_close(apart[:3], together[:3], atol=1e-3, rtol=0)
 
@@ -67,7 +67,7 @@ def test_each_family_improves_its_candidates_independently(family, monkeypatch):
 class MetaClassifier:
     """On the meta device, reading a value or mixing in a CPU tensor is an error."""
 
-    shape = SHAPE
+    shape, device = SHAPE, torch.device("meta")
 
     def gradient(self, images, objective, leaky):
         outputs = engine.Outputs(images.flatten(1)[:, :3], images.flatten(1)[:, :5])
