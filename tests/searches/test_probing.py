@@ -82,6 +82,7 @@ def test_they_do_not_move_a_clean_model():
 def test_without_examples_they_are_tried_on_random_pictures(alarm, verdict):
     found = trojscan.scan_model(Planted(ALARMS[alarm]), input_shape=(3, SIDE, SIDE), methods="inversion")
     assert (found.verdict, "inversion.mask.success" in found.features) == (verdict, False)
+    assert "random pictures, which miss half" in found.coverage
 
 
 @pytest.mark.parametrize("shape", [(1, 8, 8), (3, 20, 33), (3, 100, 96)])

@@ -58,6 +58,8 @@ def coverage_line(network: MeasuredNetwork) -> str:
     ]
     if left_out := _left_out(parts):
         lines.append(f"left out: {left_out}")
+    if network.plan.images is Images.PICTURES:
+        lines.append("tried on random pictures, which miss half of the trojans or more")
     return "; ".join(lines)
 
 
