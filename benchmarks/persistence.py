@@ -15,6 +15,7 @@ from ripser import ripser
 from trojscan.base.hardware import prepare_process
 from trojscan.methods.neurons import choose_neurons, perturb_coordinates
 from trojscan.network.classifier import Classifier
+from trojscan.run.hub_files import limit_hub_timeout
 from trojscan.topology import correlation_matrix, diagrams
 
 IMAGES = 300
@@ -50,6 +51,7 @@ def compare(name: str, classifier: Classifier, images: torch.Tensor, count: int)
 
 
 def main() -> None:
+    limit_hub_timeout()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", type=int, default=128, help="side of the input images")
     size = parser.parse_args().size

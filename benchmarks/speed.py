@@ -20,6 +20,7 @@ import trojscan
 from trojscan.base.hardware import local_device, prepare_process, single_threaded
 from trojscan.base.settings import Execution
 from trojscan.lab.building import build_zoo, make_plan
+from trojscan.run.hub_files import limit_hub_timeout
 
 BACKBONES = ("mobilenetv3_small_100.lamb_in1k", "resnet18.a1_in1k", "vit_tiny_patch16_224.augreg_in21k_ft_in1k")
 PUBLISHED = ("timm/resnet18.a1_in1k", "microsoft/resnet-50", "google/vit-base-patch16-224")
@@ -136,6 +137,7 @@ PARTS = {part.__name__: part for part in (start_up, published, with_examples, ag
 
 
 def main() -> None:
+    limit_hub_timeout()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--float32", action="store_true", help="as on a processor without bfloat16")
