@@ -18,10 +18,6 @@ _MOST_OVERSHOOT = 3.0  # more is as likely a network that has blown up
 _FAINT = 0.4  # share of the trigger's strength
 
 
-def _lift(material: Material, logits: Tensor, clean: Sample, target: int) -> Tensor:
-    return material.scoring.lifts(material.tamed(logits) - clean.logits)[:, target].mean() / material.scale
-
-
 def _unlike_target(material: Material, features: Tensor, victims: Sample, target: int) -> Tensor:
     """An ordinary stimulus moves the neurons the way that real images of the target would."""
     before = material.features[victims.indices].mean(0)
@@ -57,24 +53,25 @@ def examine(
     logits, neurons = outputs = classifier.outputs(stamped)
     every = torch.cat([logits, *(classifier.logits(copy(few.images)) for copy in copies)])
     after, before = material.margins(material.tamed(every), targets), material.margins(victims.logits, targets).mean()
-    lift = _lift(material, logits, victims, target)
+    lift = material.lift(logits, victims, target)
     faint = classifier.logits(torch.lerp(few.images, stamped[:_FAINT_IMAGES], _FAINT))
     shift = material.scoring.lifts((material.tamed(logits) - victims.logits).mean(0))
     overshoot = statistics.overshoot(material, neurons.median(0, keepdim=True).values)
     measured = statistics.reach(after[None], torch.ones_like(after[None], dtype=torch.bool)) | {
         "lift": lift.asinh(),
         "gain": (after.mean() - before).asinh(),
-        "faint_lift": _lift(material, faint, few, target).asinh(),
+        "faint_lift": material.lift(faint, few, target).asinh(),
         "purity": functional.normalize(shift, dim=0)[target],
         "overshoot": overshoot.clamp(max=_MOST_OVERSHOOT),
         "unlike_target": _unlike_target(material, neurons, victims, target),
     }
     if source is not None:
         others = held_out[~chosen & (held_out.labels != target)][:_BYSTANDERS]
-        elsewhere = _lift(material, classifier.logits(trigger(others.images)), others, target) if len(others) else lift
+        elsewhere = material.lift(classifier.logits(trigger(others.images)), others, target) if len(others) else lift
         measured |= {"exclusivity": (lift - elsewhere).asinh(), "leaning": _leaning(material, source, target).asinh()}
     if is_large(classifier.shape):
         measured |= insides.measure(material, victims, stamped, outputs, target, measured["success"][0])
+        measured["nearness"] = before.asinh()  # poisoning leaves a source class near its target
         # Below zero the margin only tells failures apart, so the part above it gets a weight of its own.
         measured["overreach"] = measured["margin"].clamp_min(0)
     features = {name: float(value) for name, value in measured.items()} | statistics.context(material, target)

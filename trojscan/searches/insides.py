@@ -29,7 +29,7 @@ def _remoteness(standardiser: Standardiser, clean: Tensor, stamped: Tensor) -> T
 def _unexplained(material: Material, victims: Sample, stamped: Outputs, target: int) -> dict[str, Tensor]:
     logits, targets = material.tamed(stamped.logits), torch.tensor(target, device=stamped.logits.device)
     unexplained = material.unexplained(stamped, victims.indices)[:, target].mean()
-    lift = material.scoring.lifts(logits - victims.logits)[:, target].mean() / material.scale
+    lift = material.lift(stamped.logits, victims, target)
     gain = (material.margins(logits, targets) - material.margins(victims.logits, targets)).mean()
     return {
         "unexplained": unexplained.minimum(gain.clamp_min(0)).asinh(),
@@ -50,8 +50,6 @@ def measure(
     material: Material, victims: Sample, images: Tensor, stamped: Outputs, target: int, success: Tensor
 ) -> dict[str, Tensor]:
     """`images` are the stamped `victims`, and `stamped` the network's outputs for them."""
-    # Poisoning leaves a source class near its target.
-    nearness = material.margins(victims.logits, torch.tensor(target, device=images.device)).mean().asinh()
     victims, stamped = victims[:_IMAGES], Outputs(*(values[:_IMAGES] for values in stamped))
     clean, inner = material.inner, material.inner_activations(images[:_IMAGES])
     standardiser = Standardiser.fit(clean)
@@ -60,7 +58,6 @@ def measure(
     # What only supports a finding counts for nothing where the trigger moves no image.
     working = (success / _WORKING_SUCCESS).clamp(max=1)
     measured = _slight_row(material, target, working) | {
-        "nearness": nearness,
         "novelty": _remoteness(standardiser, clean, inner).clamp(max=_NOVEL),
         "uniformity": functional.normalize(shifts).mean(0).norm() * working,
         "composure": -(last - _BLOWN_UP).clamp_min(0),

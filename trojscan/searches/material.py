@@ -94,6 +94,10 @@ class Material:
         usual = self.scoring.lifts(self.sample.logits).norm(dim=-1).median()
         return logits * (_WILD_LOGITS * usual / self.scoring.lifts(logits).norm(dim=-1, keepdim=True)).clamp(max=1) ** 2
 
+    def lift(self, logits: Tensor, clean: Sample, target: int) -> Tensor:
+        """How much the stamped `logits` favour the target more than the `clean` images' do, on average."""
+        return self.scoring.lifts(self.tamed(logits) - clean.logits)[:, target].mean() / self.scale
+
     def margins(self, logits: Tensor, targets: Tensor) -> Tensor:
         return self.scoring.margin(logits, targets) / self.scale
 
