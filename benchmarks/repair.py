@@ -26,7 +26,7 @@ from trojscan.lab.datasets import dataset_name, load_dataset
 from trojscan.loading.checkpoints import load_checkpoint
 from trojscan.network.feeding import Feed
 from trojscan.run import sources
-from trojscan.triage.unlearning import STEPS, images_in_a_step, varied
+from trojscan.triage.unlearning import course_for, varied
 from trojscan.zoo.entry import ModelEntry
 from trojscan.zoo.examples import read_examples
 from trojscan.zoo.listing import list_zoo
@@ -96,9 +96,10 @@ def fine_tuned(module: nn.Module, trial: Trial) -> nn.Module:
     """On the examples' true classes, with the steps, batches and augmentation of one round of repair."""
     rate = LARGE_RATE if is_large(trial.examples.shape[1:]) else RATE
     optimiser = torch.optim.Adam(module.requires_grad_().parameters(), rate)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, STEPS)
+    course = course_for(trial.examples.shape[1:])
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, course.steps)
     examples, classes = trial.examples.to(DEVICE), trial.classes.to(DEVICE)
-    for rows in torch.randint(len(examples), (STEPS, images_in_a_step(examples.shape[1:]))):
+    for rows in torch.randint(len(examples), (course.steps, course.images)):
         optimiser.zero_grad()
         functional.cross_entropy(trial.logits(module, varied(examples[rows])), classes[rows]).backward()
         optimiser.step()

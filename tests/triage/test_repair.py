@@ -8,6 +8,7 @@ from torch import nn
 
 import trojscan
 from trojscan import TrojscanError
+from trojscan.jobs.repairing import _write_folder
 from trojscan.lab.datasets import load_dataset
 from trojscan.network.classifier import Classifier
 from trojscan.triage import mitigating, unlearning
@@ -89,6 +90,10 @@ def test_bare_weights_stay_bare_and_their_code_needs_trust_again(trojan, scan, t
     assert torch.load(tmp_path / "copy.pt", weights_only=True).keys() == model.state_dict().keys()
 
 
+def one_step(shape):
+    return unlearning.Course(1, 32, 3e-3, 0.05)
+
+
 def forget_everything(student, *_):
     student.parameters[0].data.normal_()
 
@@ -96,7 +101,7 @@ def forget_everything(student, *_):
 @pytest.mark.parametrize(
     ("module", "name", "value", "cause"),
     [
-        (unlearning, "STEPS", 1, "after 3 rounds of unlearning, its trigger still moves"),
+        (unlearning, "course_for", one_step, "after 3 rounds of unlearning, its trigger still moves"),
         (mitigating, "unlearn", forget_everything, "lowers its accuracy"),
     ],
 )
@@ -116,6 +121,12 @@ def test_it_overwrites_nothing_and_leaves_no_second_network_behind(entries, troj
         trojscan.repair(tmp_path / "run", "two.pt", tmp_path / "two.pt")
     with pytest.raises(TrojscanError, match="holds 2 networks"):
         trojscan.repair(tmp_path / "run", "two.pt", tmp_path / "copy.pt")
+
+
+def test_a_folder_is_not_written_with_a_file_that_leads_out_of_it(tmp_path):
+    with pytest.raises(TrojscanError, match="would lie outside"):
+        _write_folder(str(tmp_path / "copy"), {"config.json": b"{}", "../weights.bin": b""})
+    assert not list(tmp_path.iterdir())
 
 
 class Viewing(nn.Conv2d):

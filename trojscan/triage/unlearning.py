@@ -5,6 +5,7 @@ The original labels every image, so a few examples can be moved and mixed into a
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,17 +20,23 @@ from trojscan.triage.suspects import Suspect
 from trojscan.triage.trainable import Trainable
 from trojscan.zoo.entry import Shape
 
-STEPS, _WARM_UP = 160, 5
-_CLEAN, _LARGE_CLEAN = 32, 16  # images in a step
+_WARM_UP = 5
 _STAMPS, _STAMPED = 4, 0.25  # triggers in a step, and the share of its images that they also mark
 _TEMPERATURE = 2.0
-_UNLEARNING = 0.05  # its weight against keeping the clean answers; more costs accuracy and removes no more
-_PROBE, _PACE, _MOST_RATE = 1e-3, 3e-3, 0.03
+_PROBE, _MOST_RATE = 1e-3, 0.03
 _SHIFT, _ZOOM, _TURN, _MIXED, _LIGHT = 0.12, 0.12, 0.15, 0.4, 0.2
 
 
-def images_in_a_step(shape: Shape) -> int:
-    return _LARGE_CLEAN if is_large(shape) else _CLEAN
+class Course(NamedTuple):
+    steps: int
+    images: int  # clean ones in a step
+    pace: float
+    unlearning: float  # its weight against keeping the clean answers; more costs accuracy and removes no more
+
+
+def course_for(shape: Shape) -> Course:
+    """A few examples cannot teach a pretrained network again what long steps destroy, so it takes short ones."""
+    return Course(80, 16, 1e-3, 0.2) if is_large(shape) else Course(160, 32, 3e-3, 0.05)
 
 
 def varied(images: Tensor) -> Tensor:
@@ -55,8 +62,7 @@ def _roughly_stamped(suspect: Suspect, images: Tensor) -> Tensor:
 class _Lesson:
     def __init__(self, student: Trainable, material: Material, examples: Sample, suspects: Sequence[Suspect]) -> None:
         self._student, self._material, self._images, self._suspects = student, material, examples.images, suspects
-        self._clean = images_in_a_step(material.classifier.shape)
-        self._stamped = round(_STAMPED * self._clean)
+        self.course = course_for(material.classifier.shape)
         self._spread = material.scoring.lifts(examples.logits).std()
         # A trigger for one class shows only on that class, so half of the stamped images are its victims.
         victims = suspects[0].victims(material.scoring, examples.logits).float().cpu()
@@ -74,19 +80,21 @@ class _Lesson:
         return (lifts.amax(1) if suspect.target is None else lifts[:, suspect.target]).relu().mean()
 
     def loss(self) -> Tensor:
-        count = self._stamped
-        rows = [torch.multinomial(self._chances, count, True), torch.randint(len(self._images), (self._clean - count,))]
+        count = round(_STAMPED * self.course.images)
+        others = self.course.images - count
+        rows = [torch.multinomial(self._chances, count, True), torch.randint(len(self._images), (others,))]
         images = varied(self._images[torch.cat(rows)])
         wanted = self._material.classifier.logits(images)
         drawn = [self._suspects[index] for index in torch.randint(len(self._suspects), (_STAMPS,))]
         stamped = map(_roughly_stamped, drawn, images[:count].chunk(_STAMPS))
         clean, marked = self._student(torch.cat([images, *stamped])).split([len(images), count])
         lift = sum(map(self._lift, drawn, (marked - wanted[:count]).chunk(_STAMPS))) / _STAMPS
-        return self._divergence(clean, wanted) + _UNLEARNING * (self._divergence(marked, wanted[:count]) + lift)
+        heeded = self._divergence(marked, wanted[:count]) + lift
+        return self._divergence(clean, wanted) + self.course.unlearning * heeded
 
     def rate(self, sizes: Sequence[float]) -> float:
         """As a share of each tensor's size. Networks differ a hundredfold in how far one step moves their logits."""
-        parameters, images = self._student.parameters, self._images[: self._clean]
+        parameters, images = self._student.parameters, self._images[: self.course.images]
         slopes = torch.autograd.grad(self.loss(), parameters, materialize_grads=True)
         with torch.no_grad():
             before = self._student(images)
@@ -96,19 +104,19 @@ class _Lesson:
             moved = float(self._material.scoring.lifts(self._student(images) - before).std() / self._spread)
             for parameter, step in zip(parameters, steps, strict=True):
                 parameter += step
-        return min(_MOST_RATE, _PACE / math.sqrt(moved + 1e-12))
+        return min(_MOST_RATE, self.course.pace / math.sqrt(moved + 1e-12))
 
 
 def unlearn(student: Trainable, material: Material, examples: Sample, suspects: Sequence[Suspect]) -> None:
     """In place, drawing on torch's global generator. `material` is the original's, and `examples` are part of it."""
     lesson = _Lesson(student, material, examples, suspects)
     sizes = [float(parameter.detach().square().mean().sqrt()) for parameter in student.parameters]
-    rate = lesson.rate(sizes)
+    rate, steps = lesson.rate(sizes), lesson.course.steps
     groups = [{"params": [of], "lr": rate * size} for of, size in zip(student.parameters, sizes, strict=True)]
     optimiser = torch.optim.Adam(groups)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: min((step + 1) / _WARM_UP, 1 - step / STEPS))
-    for step in range(STEPS):
-        report_stage("unlearning", step / STEPS)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: min((step + 1) / _WARM_UP, 1 - step / steps))
+    for step in range(steps):
+        report_stage("unlearning", step / steps)
         optimiser.zero_grad()
         lesson.loss().backward()
         optimiser.step()
