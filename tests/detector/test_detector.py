@@ -62,6 +62,19 @@ def test_a_threshold_keeps_its_false_alarm_rate(rate):
     assert np.mean(exceeded) == pytest.approx(rate, rel=0.25)
 
 
+def test_a_quick_scan_flags_nothing_that_a_standard_one_would_clear():
+    fusions = builtin_detector(choose_methods("inversion")).fusions
+
+    def least_flagged_odds(fusion):
+        return (threshold_for(fusion.clean_scores, 0.05) - fusion.bias) / fusion.weights["inversion"]
+
+    quick = [condition for condition in fusions if condition.endswith("/quick")]
+    assert quick
+    for condition in quick:
+        standard = fusions[condition.replace("/quick", "/standard")]
+        assert least_flagged_odds(fusions[condition]) == pytest.approx(least_flagged_odds(standard), abs=1e-3)
+
+
 def test_a_row_without_features_or_of_an_unknown_kind_has_no_score():
     models = table(3)
     models.values.iloc[0] = np.nan

@@ -54,8 +54,12 @@ def _fusion(calibration: Calibration, condition: Condition, chosen: list[str]) -
         return None
     names = [name for name, method in known.items() if method.rank == min(of.rank for of in known.values())]
     weights, bias = _join(*_scores(calibration.populations[population.joined_as or condition.population], names, level))
-    scores, labels = _scores(population, names, level, condition.band)
-    clean, trojaned = (sorted((scores @ weights + bias).round(6)[labels == label].tolist()) for label in (0, 1))
+
+    def judged(level: str, label: int) -> list[float]:
+        scores, labels = _scores(population, names, level, condition.band)
+        return sorted((scores @ weights + bias).round(6)[labels == label].tolist())
+
+    clean, trojaned = judged(population.threshold_levels.get(level, level), 0), judged(level, 1)
     experts, clearing = {name: known[name].experts for name in names}, [name for name in names if known[name].clears]
     return Fusion(experts, dict(zip(names, weights.tolist(), strict=True)), bias, clean, trojaned, clearing)
 

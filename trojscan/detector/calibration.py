@@ -1,7 +1,7 @@
 """The shipped calibration: each method's experts, and its out-of-fold scores on each population of models."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from importlib import resources
 from typing import Self
@@ -28,6 +28,7 @@ class Population:
     methods: dict[str, CalibratedMethod]
     joined_as: str | None = None  # the population whose weights join its methods, so that its scores only add
     bands: list[str] | None = None  # of each model
+    threshold_levels: dict[str, str] = field(default_factory=dict)  # for a level, another whose clean scores it takes
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,9 @@ _LARGE_FEATURES = {
     "probed_pair": _ALWAYS
     | {"steadiness", "unexplained_share", "unexplained_success", "novelty", "sure", "nearness", "unlike_target"},
 }
+# A quick scan rests on one search, whose scores on clean models differ too much between trainers for a threshold of its
+# own. With this one it flags nothing that a standard scan would clear.
+_THRESHOLD_LEVELS = {"quick": "standard"}
 Fitted = tuple[dict[str, Linear], pd.DataFrame]  # experts, and each one's out-of-fold scores
 
 
@@ -92,7 +95,8 @@ def _population(fits: dict[str, Fitted], rows: pd.DataFrame) -> Population:
         # Beside the searches, whose features include the last layer's, the other methods add nothing.
         rank = 0 if name == INVERSION else 1 if METHODS[name].directed else 2
         methods[name] = CalibratedMethod(fitted[0], _scores_by_level(fitted, rows, name), rank, METHODS[name].probes)
-    return Population(rows.label.astype(int).tolist(), methods, bands=rows.band.tolist())
+    borrowed = _THRESHOLD_LEVELS if (rows.level == "standard").any() else {}
+    return Population(rows.label.astype(int).tolist(), methods, bands=rows.band.tolist(), threshold_levels=borrowed)
 
 
 def calibrate(table: CalibrationTable) -> Calibration:
