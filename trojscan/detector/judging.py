@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import pandas as pd
 
 from trojscan.base.settings import Settings
@@ -78,6 +79,8 @@ def judge(
     networks = [
         records[place].measurement.networks[index] for place, index in table.facts[["record", "network"]].to_numpy()
     ]
+    # The searches that a flag made needless are missing, should another detector or rate now lift that flag.
+    scored = scored.assign(can_clear=scored.can_clear & np.array([not of.plan.stopped_by for of in networks], bool))
     proven = [any(found.proven for found in quoting.findings_of(network).values()) for network in networks]
     scored = (
         scored.assign(score=scored.score.mask(proven, _PROVEN_LOG_ODDS), threshold=scored.threshold.fillna(0))

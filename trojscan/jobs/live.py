@@ -19,6 +19,7 @@ from trojscan.cluster.work import Place
 from trojscan.detector.builtin import BUILTIN
 from trojscan.detector.detector import Detector
 from trojscan.detector.judging import judge
+from trojscan.detector.stopping import stopping_rule
 from trojscan.jobs.options import Location, Request, make_request
 from trojscan.loading.checkpoints import Loaded
 from trojscan.methods.readings import MeasuredNetwork
@@ -109,6 +110,7 @@ def scan_model(
     request, started, threads = make_request(**options, **others), time.perf_counter(), torch.get_num_threads()
     cells = parse_cells(request.defaults, "the options")
     multi_label = cells.pop("task", None) == "multi_label"
+    rule = None if isinstance(request.detector, Detector) else stopping_rule(request.settings, request.false_alarm_rate)
     results, passes = [], 0.0
     try:
         with single_threaded(), torch.inference_mode(False), torch.random.fork_rng([]):
@@ -116,7 +118,7 @@ def scan_model(
             for prepared in _prepared(module, examples, Preprocessing(**cells), threads):
                 prepared.classifier.deadline = deadline
                 subject = Subject(prepared.classifier, prepared.examples, request.settings, multi_label)
-                taken = run_plan(subject, request.settings)
+                taken = run_plan(subject, request.settings, rule=rule)
                 results.append((measured(prepared, subject, {step: one.reading for step, one in taken.items()}), taken))
                 passes += prepared.classifier.cost.passes
     except UnscannableError as error:

@@ -12,6 +12,7 @@ from trojscan.base.settings import DEFAULT_FALSE_ALARM_RATE, DEFAULT_SIBLINGS
 from trojscan.detector.builtin import BUILTIN, require_calibrated
 from trojscan.detector.detector import Detector
 from trojscan.detector.judging import judge
+from trojscan.detector.stopping import stopping_rule
 from trojscan.jobs.options import Location, Request, make_request
 from trojscan.jobs.publishing import keep_detector, publish
 from trojscan.report.acknowledgements import Acknowledgement, keep_given, read_file
@@ -86,10 +87,13 @@ def _scan(
 ) -> pd.DataFrame:
     refuse_foreign_folder(run)
     settings, survey = request.settings, survey_zoo(zoo, request.defaults, exclude, run)
+    rule = None
     if request.detector == BUILTIN or (
         request.detector is None and all(entry.label is None for entry in survey.entries)
     ):
         require_calibrated(settings)  # refuses now what it could not judge afterwards
+        if not any(entry.witnesses for entry in survey.entries):
+            rule = stopping_rule(settings, request.false_alarm_rate)
     if tag:
         versions_among(entry.uri for entry in survey.entries)
     with RunClaim(run) as claim:
@@ -113,7 +117,7 @@ def _scan(
         )
         description.save(run)
         keep_given(run, given)
-        records = measure_zoo(survey.entries, run, settings, request.execution, claim)
+        records = measure_zoo(survey.entries, run, settings, request.execution, claim, rule)
         description = replace(description, detector=keep_detector(run, request.detector), measured=True)
         description.save(run)
         return publish(run, judge(records, settings, request.detector, request.false_alarm_rate), description, tag)

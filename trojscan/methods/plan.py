@@ -1,7 +1,9 @@
 """Turns a model's facts and the settings into the plan of its scan. Nothing else decides what runs."""
 
+from collections.abc import Collection, Mapping
 from dataclasses import astuple, dataclass, replace
 from enum import StrEnum
+from typing import Protocol
 
 from trojscan.base.settings import EFFORTS, Settings, digest, is_large
 from trojscan.methods.table import INVERSION, method_named
@@ -75,6 +77,16 @@ class Plan:
     left_out: tuple[Coverage, ...]
     witnesses: tuple[Witnessed, ...]  # the kinds that may cross-examine its findings
     fitted_head: bool = False  # whether a witness with other classes may be given a head
+    stopped_by: str = ""  # the key of the rule that cut its searches short
+
+
+class StoppingRule(Protocol):
+    """Says from the features so far that no further search could change the verdict."""
+
+    @property
+    def key(self) -> str: ...
+
+    def is_met(self, condition: Condition, features: Mapping[str, float]) -> bool: ...
 
 
 def _has_few_classes(facts: Facts) -> bool:
@@ -181,6 +193,24 @@ def possible(aim: Aim, facts: Facts) -> int:
     if aim is Aim.ONE_TO_ONE:
         return facts.classes * (facts.classes - 1)
     return facts.classes * (1 + facts.multi_label)
+
+
+def can_be_skipped(step: Step) -> bool:
+    """The screen always runs whole."""
+    return step.method == INVERSION and SEARCHES[step.name].level > Level.SCREEN
+
+
+def stopped(plan: Plan, facts: Facts, done: Collection[str], rule: StoppingRule) -> Plan:
+    """The plan without the searches that `rule` made needless, which are those not `done`."""
+    if not (skipped := [step for step in plan.steps if can_be_skipped(step) and step.name not in done]):
+        return plan
+    left_out = tuple(
+        Coverage(SEARCHES[step.name].triggers, aim, 0, possible(aim, facts), "it was flagged before their turn")
+        for step in skipped
+        for aim in SEARCHES[step.name].aims
+    )
+    steps = tuple(step for step in plan.steps if step not in skipped)
+    return replace(plan, steps=steps, left_out=left_out + plan.left_out, stopped_by=rule.key)
 
 
 def _witnesses(facts: Facts) -> tuple[Witnessed, ...]:

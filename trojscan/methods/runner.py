@@ -12,7 +12,7 @@ import numpy as np
 from trojscan.base.errors import Cause, TrojscanError, UnscannableError
 from trojscan.base.settings import Settings
 from trojscan.methods import inspection
-from trojscan.methods.plan import INSPECTION, Step, possible
+from trojscan.methods.plan import INSPECTION, Step, StoppingRule, can_be_skipped, possible, stopped
 from trojscan.methods.plug_ins import load_plug_in
 from trojscan.methods.readings import Reading
 from trojscan.methods.subject import Brief, Evidence, Subject, seeded
@@ -112,24 +112,35 @@ def _finished(started: Taken | Callable[[], Taken], name: str, seconds: float, p
     return replace(taken, reading=replace(taken.reading, seconds=seconds, passes=passes))
 
 
+def _is_settled(subject: Subject, rule: StoppingRule, taken: Mapping[str, Taken]) -> bool:
+    features = {name: value for one in taken.values() for name, value in one.reading.columns().items()}
+    return rule.is_met(subject.plan.condition, features)
+
+
 def run_plan(
     subject: Subject,
     settings: Settings,
     known: Collection[str] = (),
     on_step: Callable[[str, float], None] = lambda name, share: None,
+    rule: StoppingRule | None = None,
 ) -> dict[str, Taken]:
     """The steps whose keys are not `known`, and those whose triggers they need.
+
+    Once the `rule` is met, the remaining gradient searches are taken out of the subject's plan.
 
     A method may return the rest of its work as a function that uses the CPU alone. Where a core is spare, that runs
     while the next steps do.
     """
     needed = {name for step in subject.plan.steps if step.key not in known for name in method_named(step.method).needs}
     steps = [step for step in subject.plan.steps if step.key not in known or step.method in needed]
+    already = {step.name for step in subject.plan.steps if step.key in known}
     taken: dict[str, Taken] = {}
     pending: dict[str, Future[Taken]] = {}
     cost, done, total = subject.classifier.cost, 0.0, sum(step.passes for step in steps) or 1
     with ThreadPoolExecutor(1) as beside:
         for step in steps:
+            if rule and can_be_skipped(step) and _is_settled(subject, rule, taken):
+                continue
             on_step(step.name, done / total)
             clock, passes, done = time.perf_counter(), cost.passes, done + step.passes
             started = _start(subject, step, settings, taken)
@@ -138,4 +149,6 @@ def run_plan(
                 pending[step.name] = beside.submit(_finished, started, step.name, *spent)
             else:
                 taken[step.name] = _finished(started, step.name, *spent)
+    if rule:
+        subject.plan = stopped(subject.plan, subject.facts, {*taken, *already}, rule)
     return taken | {name: future.result() for name, future in pending.items()}

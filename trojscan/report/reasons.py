@@ -114,6 +114,8 @@ def no_evidence_reason(network: MeasuredNetwork, methods: list[str], searches: b
     """`searches` says whether the scan included inversion."""
     if not network.is_complete:
         return "Some of its features are missing from the run folder; scan again."
+    if network.plan.stopped_by:
+        return "Its scan stopped at a flag that this detector or false-alarm rate does not raise; scan again with it."
     kind = ", ".join(filter(None, (network.condition.population, network.condition.band)))
     if not searches:
         return (

@@ -16,7 +16,8 @@ from trojscan.base.text import encodable
 from trojscan.cluster.pool import workers
 from trojscan.cluster.work import Place, Worker
 from trojscan.loading.versions import LOADER_VERSION, trusted_source_hash
-from trojscan.methods.plan import make_plan
+from trojscan.methods.plan import Plan, StoppingRule, make_plan, stopped
+from trojscan.methods.readings import MeasuredNetwork
 from trojscan.run import evidence, sources
 from trojscan.run.fetching import shipped
 from trojscan.run.hearing import Hearing
@@ -40,7 +41,9 @@ class _UnderWay:
 
 
 class _Audit:
-    def __init__(self, run: str, settings: Settings, claim: RunClaim, uploader: ThreadPoolExecutor) -> None:
+    def __init__(
+        self, run: str, settings: Settings, claim: RunClaim, uploader: ThreadPoolExecutor, rule: StoppingRule | None
+    ) -> None:
         self.tasks: deque[Task] = deque()
         self.located: dict[str, Task] = {}
         self.records: dict[str, ModelRecord] = {}
@@ -48,7 +51,7 @@ class _Audit:
         self.on_progress: Callable[[int], None] = lambda _: None
         self._run, self._settings, self._claim, self._uploader = run, settings, claim, uploader
         self._attempt = digest(asdict(settings), __version__)  # another release may load what this one could not
-        self._plan_for = cache(partial(make_plan, settings=settings))
+        self._plan_for, self._rule = cache(partial(make_plan, settings=settings)), rule
         self._source_hash = cache(partial(trusted_source_hash, trusted_modules=settings.trusted_modules))
         self._parked = FeatureStore(run, "evidence/parked")
         stored, sizes = (
@@ -66,7 +69,16 @@ class _Audit:
     def _replanned(self, measurement: Measurement, sizes: dict[str, int]) -> Measurement:
         """Under today's settings, and without what has been damaged since."""
         networks = (evidence.with_whole_evidence(network, sizes) for network in measurement.networks)
-        return replace(measurement, networks=tuple(replace(of, plan=self._plan_for(of.facts)) for of in networks))
+        return replace(measurement, networks=tuple(replace(of, plan=self._plan_of(of)) for of in networks))
+
+    def _plan_of(self, network: MeasuredNetwork) -> Plan:
+        """A scan stays stopped only under the same rule, and while the readings that met it stand."""
+        plan, earlier = self._plan_for(network.facts), network.plan
+        if self._rule and earlier.stopped_by == self._rule.key and network.is_complete:
+            shorter = stopped(plan, network.facts, {step.name for step in earlier.steps}, self._rule)
+            if (shorter.condition, shorter.steps) == (earlier.condition, earlier.steps):
+                return shorter
+        return plan
 
     def _suffices(self, measurement: Measurement) -> bool:
         """Whether measuring again would tell nothing new."""
@@ -202,10 +214,10 @@ def _merged(earlier: Measurement, added: Measurement) -> Measurement:
 
 
 # Only workers pay for importing torch.
-def _scanner(settings: Settings, timeout: float, place: Place) -> Worker:
+def _scanner(settings: Settings, timeout: float, rule: StoppingRule | None, place: Place) -> Worker:
     from trojscan.run.scanner import Scanner
 
-    return Scanner(settings, timeout, place)
+    return Scanner(settings, timeout, place, rule)
 
 
 def _examiner(settings: Settings, place: Place) -> Worker:
@@ -215,16 +227,21 @@ def _examiner(settings: Settings, place: Place) -> Worker:
 
 
 def measure_zoo(
-    entries: list[ModelEntry], run: str, settings: Settings, execution: Execution, claim: RunClaim
+    entries: list[ModelEntry],
+    run: str,
+    settings: Settings,
+    execution: Execution,
+    claim: RunClaim,
+    rule: StoppingRule | None = None,
 ) -> list[ModelRecord]:
     """One record for each entry, in order. What is finished stays in the run folder whatever happens next."""
     with ThreadPoolExecutor(8) as uploader, workers(execution) as run_job:
-        audit = _Audit(run, settings, claim, uploader)
+        audit = _Audit(run, settings, claim, uploader, rule)
         audit.list_work(entries)
         log.info("%d model(s), %d new or changed", len(entries), len(audit.tasks))
         try:
             with progress("measured", len(entries) if audit.tasks else 0) as audit.on_progress:
-                run_job(audit, partial(_scanner, settings, execution.timeout))
+                run_job(audit, partial(_scanner, settings, execution.timeout, rule))
             audit.save()
             hearing = Hearing(run, settings, audit.records, audit.located, audit.store, claim)
             with progress("cross-examined", len(hearing.tasks)) as hearing.on_progress:

@@ -13,6 +13,7 @@ from trojscan.base.settings import Settings, digest
 from trojscan.cluster.work import Place, WorkerLost
 from trojscan.loading.checkpoints import load_networks
 from trojscan.loading.repair_marks import repaired_from
+from trojscan.methods.plan import StoppingRule
 from trojscan.methods.readings import MeasuredNetwork, Reading
 from trojscan.methods.runner import run_plan
 from trojscan.methods.subject import Subject
@@ -90,8 +91,8 @@ class _Payload:
 
 
 class Scanner:
-    def __init__(self, settings: Settings, timeout: float, place: Place) -> None:
-        self._settings, self._timeout, self._place = settings, timeout, place
+    def __init__(self, settings: Settings, timeout: float, place: Place, rule: StoppingRule | None = None) -> None:
+        self._settings, self._timeout, self._place, self._rule = settings, timeout, place, rule
         self._fetcher = Fetcher()
         keep_freed_memory()
 
@@ -142,7 +143,7 @@ class Scanner:
                 subject = make_subject(prepared, payload.contents.entry, self._settings)
                 subject.sha256 = payload.contents.sha256
                 known = order.known[place] if place < len(order.known) else ()
-                taken = run_plan(subject, self._settings, known, report_stage)
+                taken = run_plan(subject, self._settings, known, report_stage, self._rule)
             except UnscannableError as error:
                 if not place:
                     raise
