@@ -4,6 +4,7 @@ from torch import nn
 from torch.nn import functional
 
 import trojscan
+from trojscan.methods.runner import run_plan
 from trojscan.methods.subject import Subject
 from trojscan.methods.table import choose_methods
 from trojscan.network.classifier import Classifier
@@ -83,6 +84,18 @@ def test_without_examples_they_are_tried_on_random_pictures(alarm, verdict):
     found = trojscan.scan_model(Planted(ALARMS[alarm]), input_shape=(3, SIDE, SIDE), methods="inversion")
     assert (found.verdict, "inversion.mask.success" in found.features) == (verdict, False)
     assert "random pictures, which miss half" in found.coverage
+
+
+def test_each_search_alone_measures_what_it_does_among_the_others_within_its_own_budget():
+    settings, given = choose_methods("inversion"), Examples([*map(str, range(40))], examples().numpy(), None)
+    subject = Subject(Classifier(Planted(ALARMS["plain_pair"]), (3, SIDE, SIDE)), given, settings)
+    together, steps = run_plan(subject, settings), subject.plan.steps
+    assert {"polygons", "lettering", "bends"} < together.keys()
+    for step in steps[1:]:
+        (alone,) = run_plan(subject, settings, [other.key for other in steps if other is not step]).values()
+        assert alone.reading.features == together[step.name].reading.features, step.name
+        assert alone.reading.passes <= 1.1 * step.passes, step.name
+        assert all(0 < part.covered <= part.of for part in alone.reading.coverage), step.name
 
 
 @pytest.mark.parametrize("shape", [(1, 8, 8), (3, 20, 33), (3, 100, 96)])
