@@ -2,6 +2,10 @@
 
 import argparse
 import json
+import os
+import subprocess
+import sys
+import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -51,6 +55,17 @@ def scan(models: pd.DataFrame, run: Path, workers: int | None, **options: Any) -
     verdicts = trojscan.scan(manifest, run, workers=workers, **{"detector": "builtin"} | options)
     measured = pd.read_parquet(run / "features").set_index("model_id")
     return verdicts.join(measured.filter(regex=r"\.|^passes$|^details$"), on="model_id")
+
+
+def command(*arguments: object) -> tuple[float, float]:
+    """Seconds from start to exit, and peak gigabytes."""
+    started = time.perf_counter()
+    process = subprocess.Popen(
+        [Path(sys.executable).with_name("trojscan"), *map(str, arguments)], stdout=subprocess.DEVNULL
+    )
+    _, status, usage = os.wait4(process.pid, 0)
+    assert os.waitstatus_to_exitcode(status) in (0, 1), arguments
+    return time.perf_counter() - started, usage.ru_maxrss / 1e6
 
 
 def row(*cells: object) -> None:

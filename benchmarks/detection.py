@@ -1,6 +1,7 @@
 """How well the built-in detector does on models that it was neither fitted nor tuned on. Every step resumes."""
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -8,8 +9,10 @@ from common import DETECTION_COLUMNS, header, labelled, report, scan
 
 from trojscan.base.settings import Execution
 from trojscan.lab import calibration_zoos as known
+from trojscan.lab.attacks import HIDDEN_KINDS
 from trojscan.lab.building import build_zoo, make_plan
 from trojscan.lab.calibration_zoos import Part
+from trojscan.lab.members import ZooPlan
 
 SCANS = {
     "standard": {},
@@ -20,21 +23,51 @@ SCANS = {
 }
 PHOTO_ATTACKS = ",".join([known.PHOTO_ATTACKS, *(f"{kind}:all_to_one" for kind in 2 * known.UNSEEN_TRIGGERS)])
 
+BACKBONES = {  # and how many models of each
+    "timm:mobilenetv3_large_100.ra_in1k": 8,
+    "timm:vit_tiny_patch16_224.augreg_in21k_ft_in1k": 6,
+    "timm:resnet18.a1_in1k": 4,
+    known.UNSEEN_BACKBONE: 4,
+}
+# For each attack, the attempts that it takes to get 15 working trojans.
+MIXED = {
+    "patch:all_to_one": 16,
+    "blend:all_to_one": 16,
+    "warp:all_to_one": 16,
+    "patch:source_specific": 16,
+    "patch:all_to_all": 16,
+}
+HIDDEN = dict.fromkeys(HIDDEN_KINDS, 15)
+
+
+def by_attack(plan: ZooPlan, attempts: dict[str, int], clean: int) -> list[Part]:
+    """Clean models from the plan's seed, and each attack's trojans from one of the next."""
+    return [
+        Part(plan, range(0, 2 * clean, 2)),
+        *(
+            Part(replace(plan, seed=seed, attacks=(attack,)), range(1, 2 * count, 2))
+            for seed, (attack, count) in enumerate(attempts.items(), plan.seed + 1)
+        ),
+    ]
+
 
 def test_zoos(data: list[str], photos: str) -> dict[str, list[Part]]:
-    """Other seeds than the calibration's and, at 224 pixels, other classes, one more backbone and two more triggers."""
+    """Other seeds than the calibration's and, at 224 pixels, other classes and two more backbones and triggers."""
     quick, backbone = "mlp,lenet,cnn,vgg", known.QUICK_BACKBONE
+    varied = f"{quick},{quick},{known.UNSEEN_FAMILY}"
     signs = make_plan(["signs"], backbone, known.SIGN_ATTACKS, 1400, None, 132, outputs="6,8,10", harmless=True)
     return {
-        "few": [Part(make_plan(data, None, None, 15_000, None, 111, outputs="1,2,3"), range(48))],
-        "multi-label": [Part(make_plan(data, None, None, 15_000, None, 112, multi_label=True), range(24))],
-        "hidden": [
-            Part(make_plan(data, quick, known.TRAINED_HIDDEN_ATTACKS, 40_000, None, 114, harmless=True), range(24)),
-            Part(make_plan(data, "mlp,lenet,cnn", "handcrafted", 25_000, None, 115), range(1, 10, 2)),
-        ],
+        "few": [Part(make_plan(data, quick, None, 10_000, None, 171, outputs="1,2,3"), range(56))],
+        "multi-label": [Part(make_plan(data, quick, None, 10_000, None, 172, multi_label=True), range(24))],
+        "mixed": by_attack(make_plan(data, varied, None, 18_000, None, 150), MIXED, 50),
+        "hidden": by_attack(make_plan(data[:2], "mlp,lenet,cnn", None, 16_000, None, 160, harmless=True), HIDDEN, 20),
         "photographs": [
             Part(make_plan([photos], backbone, PHOTO_ATTACKS, 1500, None, 131, outputs="6,8,10"), range(20)),
             Part(make_plan([photos], known.UNSEEN_BACKBONE, PHOTO_ATTACKS, 800, None, 133, outputs="6,8"), range(2)),
+            *(
+                Part(make_plan([photos], name, PHOTO_ATTACKS, 1200, None, seed, outputs="6,8,10"), range(models))
+                for seed, (name, models) in enumerate(BACKBONES.items(), 141)
+            ),
         ],
         "signs": [Part(signs, range(40)), Part(signs, range(41, 46, 2))],
     }
@@ -47,7 +80,7 @@ def trained(parts: list[Part], folder: Path, workers: int | None) -> pd.DataFram
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("zoos", nargs="+", help="labelled manifests, or few, multi-label, hidden, photographs, signs")
+    parser.add_argument("zoos", nargs="+", help="labelled manifests, or names from `test_zoos`")
     parser.add_argument("--work", type=lambda path: Path(path).resolve(), required=True)
     parser.add_argument("--data", nargs=4, help="MNIST, Fashion-MNIST, CIFAR-10 and GTSRB at 32 pixels")
     parser.add_argument("--photographs", help="a Parquet file of 45 classes at 224 pixels")

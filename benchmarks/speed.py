@@ -1,9 +1,6 @@
 """The cost of one model, small and large. Run it on an idle machine."""
 
 import argparse
-import os
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -11,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 import timm
 import torch
-from common import header, labelled, row
+from common import command, header, labelled, row
 from photos import IMAGENET, photo_crops
 from torch import nn
 from torchvision.transforms import v2
@@ -22,19 +19,14 @@ from trojscan.base.settings import Execution
 from trojscan.lab.building import build_zoo, make_plan
 from trojscan.run.hub_files import limit_hub_timeout
 
-BACKBONES = ("mobilenetv3_small_100.lamb_in1k", "resnet18.a1_in1k", "vit_tiny_patch16_224.augreg_in21k_ft_in1k")
-PUBLISHED = ("timm/resnet18.a1_in1k", "microsoft/resnet-50", "google/vit-base-patch16-224")
-
-
-def command(*arguments: object) -> tuple[float, float]:
-    """Seconds from start to exit, and peak gigabytes."""
-    started = time.perf_counter()
-    process = subprocess.Popen(
-        [Path(sys.executable).with_name("trojscan"), *map(str, arguments)], stdout=subprocess.DEVNULL
-    )
-    _, status, usage = os.wait4(process.pid, 0)
-    assert os.waitstatus_to_exitcode(status) in (0, 1), arguments
-    return time.perf_counter() - started, usage.ru_maxrss / 1e6
+BACKBONES = (
+    "mobilenetv3_small_100.lamb_in1k",
+    "mobilenetv3_large_100.ra_in1k",
+    "efficientnet_b0.ra_in1k",
+    "resnet18.a1_in1k",
+    "vit_tiny_patch16_224.augreg_in21k_ft_in1k",
+)
+PUBLISHED = ("microsoft/resnet-50", "google/vit-base-patch16-224")
 
 
 def small_model(family: str, work: Path) -> pd.Series:
@@ -121,7 +113,7 @@ def with_examples(work: Path) -> None:
     for number, image in enumerate(example_images()):
         v2.functional.to_pil_image(image).save(folder / f"{number}.png")
     header("--workers 0, 100 photo crops", "seconds", "peak GB", "passes", "verdict", "probability")
-    _scan_published(PUBLISHED[1], work, "--examples", folder)
+    _scan_published(PUBLISHED[0], work, "--examples", folder)
 
 
 def start_up(work: Path) -> None:
