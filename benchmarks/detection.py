@@ -23,11 +23,14 @@ SCANS = {
 }
 PHOTO_ATTACKS = ",".join([known.PHOTO_ATTACKS, *(f"{kind}:all_to_one" for kind in 2 * known.UNSEEN_TRIGGERS)])
 
-BACKBONES = {  # and how many models of each
-    "timm:mobilenetv3_large_100.ra_in1k": 8,
-    "timm:vit_tiny_patch16_224.augreg_in21k_ft_in1k": 6,
-    "timm:resnet18.a1_in1k": 4,
-    known.UNSEEN_BACKBONE: 4,
+BACKBONES = {  # by seed, with the number of models
+    141: ("timm:mobilenetv3_large_100.ra_in1k", 2),
+    142: ("timm:vit_tiny_patch16_224.augreg_in21k_ft_in1k", 2),
+    143: ("timm:resnet18.a1_in1k", 2),
+    145: (known.QUICK_BACKBONE, 6),
+    146: ("timm:mobilenetv3_large_100.ra_in1k", 4),
+    147: (known.UNSEEN_BACKBONE, 2),
+    148: ("timm:vit_tiny_patch16_224.augreg_in21k_ft_in1k", 2),
 }
 # For each attack, the attempts that it takes to get 15 working trojans.
 MIXED = {
@@ -66,7 +69,7 @@ def test_zoos(data: list[str], photos: str) -> dict[str, list[Part]]:
             Part(make_plan([photos], known.UNSEEN_BACKBONE, PHOTO_ATTACKS, 800, None, 133, outputs="6,8"), range(2)),
             *(
                 Part(make_plan([photos], name, PHOTO_ATTACKS, 1200, None, seed, outputs="6,8,10"), range(models))
-                for seed, (name, models) in enumerate(BACKBONES.items(), 141)
+                for seed, (name, models) in BACKBONES.items()
             ),
         ],
         "signs": [Part(signs, range(40)), Part(signs, range(41, 46, 2))],
