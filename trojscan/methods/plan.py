@@ -1,4 +1,4 @@
-"""Turns a model's facts and the settings into the plan of its scan. Nothing else decides what runs."""
+"""Turns a model's facts and the settings into the plan of its scan. Only a stopping rule can shorten it."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import astuple, dataclass, replace
