@@ -31,6 +31,7 @@ def main() -> None:
     parser.add_argument("--work", type=lambda path: Path(path).resolve(), required=True)
     parser.add_argument("--false-alarm-rate", type=float, default=0.25)
     parser.add_argument("--half", choices=HALVES, default="both")
+    parser.add_argument("--true-findings", type=int, help="confirm a random sample of this many; by default, all")
     parser.add_argument("--effort", default="standard", help="of the scan that raises the flags")
     parser.add_argument("--workers", type=int)
     arguments = parser.parse_args()
@@ -40,6 +41,8 @@ def main() -> None:
         run = arguments.work / name
         verdicts = scan(labelled(manifest), run, arguments.workers, false_alarm_rate=rate, effort=arguments.effort)
         found = verdicts[(verdicts.verdict == "flagged") & verdicts.model_id.map(half_of).isin(HALVES[arguments.half])]
+        true_findings = found.index[found.label == 1].to_series().sample(frac=1, random_state=0)
+        found = found.drop(true_findings.index.difference(true_findings.iloc[: arguments.true_findings]))
         for model_id in found.model_id[found.confirmation.isna()]:
             print(name, model_id, trojscan.confirm(run, model_id).describe(), flush=True)
         outcomes = pd.read_parquet(run / "verdicts.parquet").confirmation[found.index]
