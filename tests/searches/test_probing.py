@@ -77,6 +77,7 @@ def test_they_do_not_move_a_clean_model():
     found = scanned("none")[2]
     assert (found.verdict, "no trigger that was tried moved" in found.reason) == ("clear", True)
     assert "source-specific: plain patches, photo filters, polygons (all 12 class pairs)" in found.coverage
+    assert "a trojan in a steadier network can pass" in found.coverage
 
 
 @pytest.mark.parametrize(("alarm", "verdict"), [("plain_patch", "flagged"), ("none", "clear")])

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from trojscan.detector.quoting import findings_of
-from trojscan.methods.plan import LEAST_EXAMPLES, Images, Witnessed
+from trojscan.methods.plan import LARGE_POPULATIONS, LEAST_EXAMPLES, Images, Witnessed
 from trojscan.methods.readings import MeasuredNetwork
 from trojscan.searches.findings import Aim, Coverage, Finding
 
@@ -60,6 +60,8 @@ def coverage_line(network: MeasuredNetwork) -> str:
         lines.append(f"left out: {left_out}")
     if network.plan.images is Images.PICTURES:
         lines.append("tried on random pictures, which miss half of the trojans or more")
+    elif network.plan.condition.population in LARGE_POPULATIONS:
+        lines.append("calibrated on MobileNets, so a trojan in a steadier network can pass")
     return "; ".join(lines)
 
 
