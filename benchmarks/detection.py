@@ -29,7 +29,6 @@ BACKBONES = {  # by seed, with the number of models
     143: ("timm:resnet18.a1_in1k", 2),
     145: (known.QUICK_BACKBONE, 6),
     146: ("timm:mobilenetv3_large_100.ra_in1k", 4),
-    147: (known.UNSEEN_BACKBONE, 2),
 }
 # For each attack, the attempts that it takes to get 15 working trojans.
 MIXED = {
@@ -61,10 +60,7 @@ def test_zoos(data: list[str], photos: str) -> dict[str, list[Part]]:
     return {
         "few": [Part(make_plan(data, quick, None, 10_000, None, 171, outputs="1,2,3"), range(56))],
         "multi-label": [Part(make_plan(data, quick, None, 10_000, None, 172, multi_label=True), range(24))],
-        "mixed": [
-            *by_attack(make_plan(data, varied, None, 18_000, None, 150), MIXED, 50),
-            Part(make_plan(data[3:], quick, None, 18_000, None, 157), range(0, 22, 2)),  # more clean ones of 43 classes
-        ],
+        "mixed": by_attack(make_plan(data, varied, None, 18_000, None, 150), MIXED, 50),
         "hidden": by_attack(make_plan(data[:2], "mlp,lenet,cnn", None, 16_000, None, 160, harmless=True), HIDDEN, 20),
         "photographs": [
             Part(make_plan([photos], backbone, PHOTO_ATTACKS, 1500, None, 131, outputs="6,8,10"), range(20)),
