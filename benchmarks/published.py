@@ -72,6 +72,7 @@ def scan_backdoored(name: str, data: Dataset, work: Path) -> None:
         success = (logits(model, attack.stamp(images)).argmax(1) == attack.target).float().mean()
     timm.models.save_for_hf(model.to("cpu", memory_format=torch.contiguous_format), folder := work / "copies" / name)
     facts = f"{attack.kind} for class {attack.target}, {success:.0%} success, {agreement:.0%} agreement"
+    # A child starts with its parent's peak memory, so this row's includes the training.
     scan(f"{name} with {facts}", folder, work / f"{name}-backdoored")
 
 
