@@ -61,11 +61,11 @@ def test_a_witness_that_the_user_vouches_for_may_lower_a_score(entries, scan, tm
 
 def test_a_witness_that_cannot_serve_is_named_and_changes_nothing(entries, scan, tmp_path):
     (tmp_path / "junk.pt").write_bytes(b"junk")
-    alone = scan(entries[1].uri, methods="inversion").iloc[0]
+    alone = scan(entries[1].uri, methods="inversion", false_alarm_rate=1e-30).iloc[0]  # too strict to stop early
     for witness in ("junk.pt", "missing.pt"):
         found = scan(entries[1].uri, methods="inversion", witness=tmp_path / witness).iloc[0]
         assert (found.probability, "Judged without witnesses" in found.reason, witness in found.reason) == (
-            pytest.approx(alone.probability, abs=1e-3),  # alone, its scan stops early
+            alone.probability,
             True,
             True,
         )

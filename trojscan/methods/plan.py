@@ -83,8 +83,7 @@ class Plan:
 class StoppingRule(Protocol):
     """Says from the features so far that no further search could change the verdict."""
 
-    @property
-    def key(self) -> str: ...
+    def key(self, condition: Condition) -> str: ...
 
     def is_met(self, condition: Condition, features: Mapping[str, float]) -> bool: ...
 
@@ -210,7 +209,7 @@ def stopped(plan: Plan, facts: Facts, done: Collection[str], rule: StoppingRule)
         for aim in SEARCHES[step.name].aims
     )
     steps = tuple(step for step in plan.steps if step not in skipped)
-    return replace(plan, steps=steps, left_out=left_out + plan.left_out, stopped_by=rule.key)
+    return replace(plan, steps=steps, left_out=left_out + plan.left_out, stopped_by=rule.key(plan.condition))
 
 
 def _witnesses(facts: Facts) -> tuple[Witnessed, ...]:

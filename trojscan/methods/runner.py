@@ -137,9 +137,10 @@ def run_plan(
     taken: dict[str, Taken] = {}
     pending: dict[str, Future[Taken]] = {}
     cost, done, total = subject.classifier.cost, 0.0, sum(step.passes for step in steps) or 1
+    settled = False
     with ThreadPoolExecutor(1) as beside:
         for step in steps:
-            if rule and can_be_skipped(step) and _is_settled(subject, rule, taken):
+            if rule and can_be_skipped(step) and (settled := settled or _is_settled(subject, rule, taken)):
                 continue
             on_step(step.name, done / total)
             clock, passes, done = time.perf_counter(), cost.passes, done + step.passes

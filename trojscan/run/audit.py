@@ -74,9 +74,9 @@ class _Audit:
     def _plan_of(self, network: MeasuredNetwork) -> Plan:
         """A scan stays stopped only under the same rule, and while the readings that met it stand."""
         plan, earlier = self._plan_for(network.facts), network.plan
-        if self._rule and earlier.stopped_by == self._rule.key and network.is_complete:
+        if self._rule and earlier.stopped_by and network.is_complete:
             shorter = stopped(plan, network.facts, {step.name for step in earlier.steps}, self._rule)
-            if (shorter.condition, shorter.steps) == (earlier.condition, earlier.steps):
+            if (shorter.stopped_by, shorter.steps) == (earlier.stopped_by, earlier.steps):
                 return shorter
         return plan
 
