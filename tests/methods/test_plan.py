@@ -71,3 +71,10 @@ def test_a_changed_search_changes_its_own_key_alone(monkeypatch):
     monkeypatch.setitem(catalogue.SEARCHES, "warp", replace(SEARCHES["warp"], version=99))
     after = searches(make_plan(SMALL, choose_methods()))
     assert [name for name in before if before[name] != after[name]] == ["warp"]
+
+
+@pytest.mark.parametrize("facts", [SMALL, replace(SMALL, classes=2), LARGE])
+def test_topology_gets_few_passes_where_it_does_not_count(facts):
+    passes = {step.name: step.passes for step in make_plan(facts, choose_methods()).steps}
+    assert passes["topology"] < 0.03 * sum(passes.values())
+    assert passes["topology"] < make_plan(facts, choose_methods("topology")).steps[-1].passes

@@ -226,7 +226,7 @@ def make_plan(facts: Facts, settings: Settings) -> Plan:
     steps = [Step(INSPECTION, INSPECTION, 0, digest(INSPECTION, SUBJECT_VERSION))]
     for name, options in settings.methods.items():
         method = method_named(name)
-        share = method.large_share if large and searches and method.large_share is not None else method.share
+        share = method.beside_inversion[large] if searches and method.beside_inversion else method.share
         if name == INVERSION:
             steps += searching
         elif share or not method.share:

@@ -29,7 +29,7 @@ class Method:
     directed: bool = True  # each feature rises with suspicion
     probes: bool = True  # it looks for a trigger, so that finding none can clear a model
     one_architecture: bool = False  # its features compare only between models of the same layers
-    large_share: float | None = None  # in place of `share` on large images, where inversion runs too
+    beside_inversion: tuple[float, float] | None = None  # in place of `share`: on small images, and on large ones
     needs: tuple[str, ...] = ()
     options: Mapping[str, Any] = field(default_factory=dict)  # defaults; a tuple lists choices, the default first
 
@@ -44,11 +44,11 @@ METHODS = {
         0.02,
         default=True,
         probes=False,
-        large_share=0.002,
+        beside_inversion=(0.01, 0.002),  # it does not count there, so it must stay under 3% of the time
         options={"sampling": ("stimuli", "pixels", "grid", "patches"), **_GRAPH, "responses": False},
     ),
     # On large images the ascent from noise reaches every class alike, and would only cost time.
-    "margin": Method(2, 0.05, "noise", default=True, large_share=0.0),
+    "margin": Method(2, 0.05, "noise", default=True, beside_inversion=(0.05, 0.0)),
     INVERSION: Method(_SEARCHES_VERSION, 0.0, default=True),  # each of its searches has a budget of its own
     "topology_shift": Method(2, 0.02, directed=False, probes=False, needs=(INVERSION,)),
     "corr": Method(2, 0.02, directed=False, probes=False, options={"sampling": ("pixels", "grid"), **_GRAPH}),
