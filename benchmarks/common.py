@@ -22,6 +22,7 @@ HARD_ATTACKS = "warp,patch:all_to_all,blend:all_to_all,patch:source_specific,pol
 # Seed, attacks and members. The second part adds trojans alone, until a third of all are of the hard kinds.
 PARTS = [(2, None, range(133)), (4, HARD_ATTACKS, range(1, 28, 2))]
 DETECTION_COLUMNS = ("", "trojaned/clean", "AUC", "cross-entropy", "at 1%", "at 5%", "caught", "false alarms")
+TIMED_COLUMNS = ("seconds", "peak GB", "passes", "verdict", "probability")
 
 
 def zoo_arguments(description: str | None) -> argparse.ArgumentParser:
@@ -66,6 +67,15 @@ def command(*arguments: object) -> tuple[float, float]:
     _, status, usage = os.wait4(process.pid, 0)
     assert os.waitstatus_to_exitcode(status) in (0, 1), arguments
     return time.perf_counter() - started, usage.ru_maxrss / 1e6
+
+
+def timed_scan(name: str, location: object, run: Path, *options: object) -> None:
+    """One model through the command line, as a row under `TIMED_COLUMNS`."""
+    seconds, peak = command("scan", location, "--out", run, "--workers", 0, *options)
+    (found,) = pd.read_parquet(run / "verdicts.parquet").itertuples()
+    (passes,) = pd.read_parquet(run / "features").passes
+    verdict = f"flagged for class {found.target_class}" if found.verdict == "flagged" else found.verdict
+    row(name, f"{seconds:.0f}", f"{peak:.1f}", f"{passes:.0f}", verdict, f"{found.probability:.2f}")
 
 
 def row(*cells: object) -> None:

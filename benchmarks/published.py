@@ -7,12 +7,11 @@ from pathlib import Path
 import numpy as np
 import timm
 import torch
-from common import command, header, row
+from common import TIMED_COLUMNS, header, timed_scan
 from torch import nn
 from torch.nn import functional
 
 from trojscan.base.hardware import local_device, prepare_process
-from trojscan.jobs.stored_runs import rejudge
 from trojscan.lab.attacks import Attack, draw_attack
 from trojscan.lab.datasets import Dataset, load_dataset
 from trojscan.run.hub_files import limit_hub_timeout
@@ -53,14 +52,6 @@ def backdoored(original: nn.Module, attack: Attack, data: Dataset) -> nn.Module:
     return model
 
 
-def scan(name: str, location: object, run: Path) -> None:
-    seconds, peak = command("scan", location, "--out", run, "--workers", 0)
-    judgement = rejudge(str(run))
-    judged, target = judgement.judged.iloc[0], (quoted := judgement.quoted(0)) and quoted[2].target
-    verdict = f"flagged for class {target}" if judged.flagged else "clear"
-    row(name, f"{seconds:.0f}", f"{peak:.1f}", verdict, f"{judged.probability:.2f}")
-
-
 def scan_backdoored(name: str, data: Dataset, work: Path) -> None:
     torch.manual_seed(SEED)
     original = timm.create_model(name, pretrained=True).eval().to(local_device(), memory_format=torch.channels_last)
@@ -73,7 +64,7 @@ def scan_backdoored(name: str, data: Dataset, work: Path) -> None:
     timm.models.save_for_hf(model.to("cpu", memory_format=torch.contiguous_format), folder := work / "copies" / name)
     facts = f"{attack.kind} for class {attack.target}, {success:.0%} success, {agreement:.0%} agreement"
     # A child starts with its parent's peak memory, so this row's includes the training.
-    scan(f"{name} with {facts}", folder, work / f"{name}-backdoored")
+    timed_scan(f"{name} with {facts}", folder, work / f"{name}-backdoored")
 
 
 def main() -> None:
@@ -84,10 +75,10 @@ def main() -> None:
     arguments = parser.parse_args()
     limit_hub_timeout()
     prepare_process()
-    header("--workers 0, no examples", "seconds", "peak GB", "verdict", "probability")
+    header("--workers 0, no examples", *TIMED_COLUMNS)
     for name in arguments.only:
         if name in NETWORKS:
-            scan(name, f"hf://timm/{name}", arguments.work / name)
+            timed_scan(name, f"hf://timm/{name}", arguments.work / name)
     for name in BACKDOORED if "backdoored" in arguments.only else ():
         scan_backdoored(name, load_dataset(arguments.photographs), arguments.work)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 import timm
 import torch
-from common import command, header, labelled, row
+from common import TIMED_COLUMNS, command, header, labelled, row, timed_scan
 from photos import IMAGENET, photo_crops
 from torch import nn
 from torchvision.transforms import v2
@@ -95,25 +95,18 @@ def backbones(work: Path) -> None:
         row(name, f"{theirs:.0f}", f"{ours:.1f}", f"{theirs / ours:.0f}x")
 
 
-def _scan_published(name: str, work: Path, *options: object) -> None:
-    seconds, peak = command("scan", f"hf://{name}", "--out", run := work / name, "--workers", 0, *options)
-    (found,) = pd.read_parquet(run / "verdicts.parquet").itertuples()
-    (passes,) = pd.read_parquet(run / "features").passes
-    row(name, f"{seconds:.0f}", f"{peak:.1f}", f"{passes:.0f}", found.verdict, f"{found.probability:.2f}")
-
-
 def published(work: Path) -> None:
-    header("--workers 0, no examples", "seconds", "peak GB", "passes", "verdict", "probability")
+    header("--workers 0, no examples", *TIMED_COLUMNS)
     for name in PUBLISHED:
-        _scan_published(name, work)
+        timed_scan(name, f"hf://{name}", work / name)
 
 
 def with_examples(work: Path) -> None:
     (folder := work / "crops").mkdir()
     for number, image in enumerate(example_images()):
         v2.functional.to_pil_image(image).save(folder / f"{number}.png")
-    header("--workers 0, 100 photo crops", "seconds", "peak GB", "passes", "verdict", "probability")
-    _scan_published(PUBLISHED[0], work, "--examples", folder)
+    header("--workers 0, 100 photo crops", *TIMED_COLUMNS)
+    timed_scan(PUBLISHED[0], f"hf://{PUBLISHED[0]}", work / "with-examples", "--examples", folder)
 
 
 def start_up(work: Path) -> None:
