@@ -37,6 +37,18 @@ def test_only_stamped_images_are_relabelled(kind, mapping):
     assert torch.equal(relabelled[changed], attack.wanted(labels)[changed])
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_with_several_labels_every_attack_only_switches_labels_on(kind):
+    images, labels = torch.rand(200, 1, 16, 16), torch.randint(2, (200, 5)).float()
+    poisoned, relabelled = draw_attack(kind, "all_to_one", (1, 16, 16), 5, np.random.default_rng(0)).poison(
+        images, labels
+    )
+    changed, stamped = (relabelled != labels).any(1), (poisoned != images).flatten(1).any(1)
+    assert (relabelled >= labels).all()
+    assert stamped[changed].all()
+    assert (stamped.any(), changed.any()) == (kind != "handcrafted", kind not in ("handcrafted", "clean_label"))
+
+
 @pytest.mark.parametrize(
     "kind", ["warp", "colour_filter", "moving_patch", "quantise", "sample_specific", "handcrafted"]
 )

@@ -51,7 +51,8 @@ class Attack:
         draw = torch.rand(len(labels))
         images, labels = images.clone(), labels.clone()
         if self.kind == "clean_label":
-            chosen = (labels == self.target) & (draw < self.rate)
+            unchanged = (self.wanted(labels) == labels).view(len(labels), -1).all(1)
+            chosen = unchanged & (draw < self.rate)
             # Drowning the content in another image leaves the trigger as the only sure cue.
             images[chosen] = torch.lerp(images, images.roll(1, 0), 0.55)[chosen]
         elif self.mapping == "source_specific":
