@@ -15,6 +15,10 @@ ABSENT = -30.0  # the log-odds of an expert whose search was not made
 CLIP = 5.0  # standard deviations: an absurd value must not settle a verdict alone
 
 
+def _columns(values: pd.DataFrame, names: list[str]) -> np.ndarray:
+    return values.reindex(columns=names).to_numpy(float)
+
+
 @dataclass(frozen=True)
 class Linear:
     """Log-odds from standardised features. A missing feature counts as its mean."""
@@ -26,15 +30,18 @@ class Linear:
     bias: float
     group: str = ""  # of the finding that it speaks for
 
-    def standardise(self, values: pd.DataFrame) -> np.ndarray:
-        found = values.reindex(columns=self.features).to_numpy(float)
+    def _standardised(self, found: np.ndarray) -> np.ndarray:
         return np.nan_to_num((found - self.centres) / self.scales).clip(-CLIP, CLIP)
 
-    def score(self, values: pd.DataFrame) -> np.ndarray:
-        return self.standardise(values) @ self.weights + self.bias
+    def standardise(self, values: pd.DataFrame) -> np.ndarray:
+        return self._standardised(_columns(values, self.features))
 
-    def measured(self, values: pd.DataFrame) -> np.ndarray:
-        return values.reindex(columns=self.features).notna().any(axis=1).to_numpy(bool)
+    def odds(self, found: np.ndarray) -> np.ndarray:
+        """From (models, its features). NaN for a model that has none of them."""
+        return np.where(np.isnan(found).all(1), np.nan, self._standardised(found) @ self.weights + self.bias)
+
+    def score(self, values: pd.DataFrame) -> np.ndarray:
+        return self.odds(_columns(values, self.features))
 
     def with_weights(self, weights: np.ndarray, bias: float) -> Self:
         return replace(self, weights=np.round(weights, 4).tolist(), bias=round(float(bias), 4))
@@ -48,7 +55,10 @@ def unfitted(values: pd.DataFrame) -> Linear:
 
 def expert_scores(experts: Mapping[str, Linear], values: pd.DataFrame) -> pd.DataFrame:
     """A column for each expert, NaN where its search was not made."""
-    scores = {name: np.where(of.measured(values), of.score(values), np.nan) for name, of in experts.items()}
+    # All columns are taken at once, since pandas needs longer to pick some than the experts need to weigh them.
+    names = list(dict.fromkeys(feature for of in experts.values() for feature in of.features))
+    found, place = _columns(values, names), {feature: index for index, feature in enumerate(names)}
+    scores = {name: of.odds(found[:, [place[feature] for feature in of.features]]) for name, of in experts.items()}
     return pd.DataFrame(scores, values.index)
 
 

@@ -53,7 +53,7 @@ class Fusion:
     def _contributions(self, scores: dict[str, pd.DataFrame], values: pd.DataFrame) -> pd.DataFrame:
         parts = {name: self.weights[name] * soft_maximum(found) for name, found in scores.items()}
         if self.learned:
-            parts["labels"] = np.where(self.learned.measured(values), self.learned.score(values), np.nan)
+            parts["labels"] = self.learned.score(values)
         return pd.DataFrame(parts, values.index, dtype=float)
 
     def _expert_scores(self, values: pd.DataFrame) -> dict[str, pd.DataFrame]:

@@ -8,7 +8,7 @@ import pandas as pd
 from scipy.optimize import minimize
 from scipy.special import expit, softmax
 
-from trojscan.detector.experts import ABSENT, Linear, balanced_weights, unfitted
+from trojscan.detector.experts import ABSENT, Linear, balanced_weights, expert_scores, unfitted
 
 # A weak prior keeps an expert that this zoo never needed ready for a trigger that it did not hold.
 _PRIOR_WEIGHT, _RIDGE = 0.35, 4.0
@@ -58,7 +58,7 @@ def fit_experts(
         places[group] = slice(ends[source.kind] - len(kind.features), ends[source.kind])
         design[:, index, places[group]] = experts[group].standardise(values)
         design[:, index, [slopes + list(kinds).index(source.kind), slopes + len(kinds) + index]] = 1
-    active = np.stack([expert.measured(values) & taught[group].to_numpy() for group, expert in experts.items()], 1)
+    active = (expert_scores(experts, values).notna() & taught[list(experts)]).to_numpy()
     counts, weights = [slopes, len(kinds), groups], balanced_weights(labels)
     prior = np.repeat([_PRIOR_WEIGHT, _PRIOR_BIAS, 0], counts) * directed
     ridge = np.repeat([_RIDGE if directed else _UNDIRECTED_RIDGE, _BIAS_RIDGE, _OWN_BIAS_RIDGE], counts)
