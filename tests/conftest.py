@@ -9,8 +9,10 @@ import sys
 import time
 from contextlib import contextmanager
 
+import pandas as pd
 import pytest
 import torch
+from filelock import FileLock
 from hypothesis import settings
 
 from trojscan.base.settings import Execution
@@ -43,12 +45,25 @@ def _seed():
 
 
 @pytest.fixture(scope="session")
-def zoo(tmp_path_factory):
-    """24 small trained models; the odd ones carry a patch trojan."""
-    folder = tmp_path_factory.mktemp("zoo")
-    plan = make_plan(None, "mlp", "patch:all_to_one", 10_000, None, 0)
-    build_zoo(plan, range(24), str(folder), Execution(workers=0))
+def made_once(tmp_path_factory, worker_id):
+    """A folder that the first test process to ask fills, and that the others share."""
+    root = tmp_path_factory.getbasetemp() if worker_id == "master" else tmp_path_factory.getbasetemp().parent
+
+    def folder(name, fill):
+        with FileLock(root / f"{name}.lock"):
+            if not (done := root / f"{name}.done").exists():
+                fill(root / name)
+                done.touch()
+        return root / name
+
     return folder
+
+
+@pytest.fixture(scope="session")
+def zoo(made_once):
+    """24 small trained models; the odd ones carry a patch trojan."""
+    plan = make_plan(None, "mlp", "patch:all_to_one", 10_000, None, 0)
+    return made_once("zoo", lambda folder: build_zoo(plan, range(24), str(folder), Execution(workers=0)))
 
 
 @pytest.fixture(scope="session")
@@ -57,13 +72,24 @@ def entries(zoo):
 
 
 @pytest.fixture(scope="session")
-def scanned(zoo, tmp_path_factory):
+def scanned(zoo, made_once):
     """A finished run of `zoo`. Copy it before changing it."""
     import trojscan
 
-    run = tmp_path_factory.mktemp("run")
-    trojscan.scan(zoo / "manifest.csv", run, workers=0, effort="quick")
-    return run
+    return made_once("run", lambda run: trojscan.scan(zoo / "manifest.csv", run, workers=0, effort="quick"))
+
+
+@pytest.fixture
+def first_models(zoo, tmp_path):
+    """Writes a manifest of the zoo's first few."""
+
+    def manifest(count):
+        rows = pd.read_csv(zoo / "manifest.csv", dtype=str).head(count)
+        rows = rows.assign(uri=f"{zoo}/" + rows.uri, examples=f"{zoo}/" + rows.examples)
+        rows.to_csv(file := tmp_path / f"first-{count}.csv", index=False)
+        return file
+
+    return manifest
 
 
 @pytest.fixture

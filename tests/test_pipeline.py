@@ -32,12 +32,8 @@ def test_a_run_holds_every_file_of_the_contract(scanned, entries):
     assert (caught.target_class == caught.true_target.astype(int)).mean() > 0.8
 
 
-def test_order_workers_saving_again_and_labels_change_no_feature(zoo, entries, tmp_path):
-    labelled = pd.read_csv(zoo / "manifest.csv").head(2)
-    labelled.assign(uri=f"{zoo}/" + labelled.uri, examples=entries[0].examples).to_csv(
-        first := tmp_path / "first.csv", index=False
-    )
-    trojscan.scan(first, scanned := tmp_path / "first", workers=0, effort="thorough")
+def test_order_workers_saving_again_and_labels_change_no_feature(first_models, entries, tmp_path):
+    trojscan.scan(first_models(2), scanned := tmp_path / "first", workers=0, effort="thorough")
     rows = []
     for entry in entries[1::-1]:
         model = torch.load(entry.uri, weights_only=False)
@@ -97,16 +93,16 @@ def test_text_that_is_not_unicode_cannot_end_a_scan(tmp_path, scan):
     assert scan(folder).cause.to_dict() == {"\\udcff": "unsafe"}
 
 
-def test_exit_statuses(cli, entries, scanned, tmp_path):
+def test_exit_statuses(cli, command, entries, scanned, tmp_path):
     verdicts = pd.read_parquet(scanned / "verdicts.parquet").sort_values("probability")
     steps = entries[0].preprocessing
     options = ["--out", tmp_path / "run", "--workers", 0, "--effort", "quick", "--examples", entries[0].examples]
     options += ["--mean", steps.mean[0], "--std", steps.std[0]]
-    assert cli("scan", verdicts.uri.iloc[0], *options).returncode == 0
+    assert command("scan", verdicts.uri.iloc[0], *options)[0] == 0
     flagged = cli("scan", verdicts.uri.iloc[-1], *options)
     assert (flagged.returncode, str(tmp_path / "run" / "report.html") in flagged.stdout) == (1, True)
     assert cli("acknowledge", tmp_path / "run", os.path.basename(verdicts.uri.iloc[-1])).returncode == 0
-    assert cli("scan", verdicts.uri.iloc[-1], *options).returncode == 0
+    assert command("scan", verdicts.uri.iloc[-1], *options)[0] == 0
     (tmp_path / "missing.csv").write_text("uri\nnothing.pt\n")
     assert cli("scan", tmp_path / "missing.csv", *options).returncode == 3
     assert cli("status", tmp_path / "run").stdout.startswith("finished: 1/1")
@@ -128,19 +124,19 @@ def test_bad_options_are_refused_before_any_work(entries, tmp_path, scan, option
     assert not (tmp_path / "run").exists()
 
 
-def test_fit_evaluate_and_report_work_from_stored_features(scanned, tmp_path, cli):
+def test_fit_evaluate_and_report_work_from_stored_features(scanned, tmp_path, cli, command):
     shutil.copytree(scanned, run := tmp_path / "run")
-    assert cli("fit", run, "--out", tmp_path / "detector.json").returncode == 0
+    assert command("fit", run, "--out", tmp_path / "detector.json")[0] == 0
     assert (tmp_path / "detector.json").read_text() == (run / "detector.json").read_text()
     found = json.loads(cli("evaluate", run, "--by", "attack", "--json").stdout)
     assert (set(found["methods"]), list(found["by"]["attack"])) == (
         {"head", "margin", "inversion", "topology"},
         ["patch"],
     )
-    assert "cross-entropy" in cli("evaluate", run).stdout
+    assert "cross-entropy" in command("evaluate", run)[1]
     assert trojscan.evaluate(run, detector=run / "detector.json") is None  # it was fitted on all of them
     (run / "report.html").unlink()
-    assert cli("report", run).returncode == 0
+    assert command("report", run)[0] == 0
     assert (run / "report.html").read_text() == (scanned / "report.html").read_text()
 
 

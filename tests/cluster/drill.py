@@ -48,7 +48,7 @@ s3 = s3fs.S3FileSystem(use_listings_cache=False)
 s3.mkdir("bucket")
 s3.put(str(ZOO), "bucket/zoo", recursive=True)
 
-scan = ["s3://bucket/zoo/manifest.csv", "--out", "s3://bucket/run", "--seed", "1"]
+scan = ["s3://bucket/zoo/manifest.csv", "--out", "s3://bucket/run", "--effort", "quick"]
 job = submit("scan_zoo.py", *scan)
 wait_for(measured)
 os.kill(wait_for(lambda: pids("^ray::_Host"))[0], signal.SIGKILL)

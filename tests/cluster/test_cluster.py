@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pandas as pd
 
-import trojscan
 
-
-def test_a_cluster_that_loses_an_actor_a_node_and_its_driver_gives_the_same_verdicts(zoo, entries, tmp_path, isolated):
+def test_a_cluster_that_loses_an_actor_a_node_and_its_driver_gives_the_same_verdicts(
+    zoo, entries, scanned, tmp_path, isolated
+):
     subprocess.run(
         [*isolated, sys.executable, Path(__file__).with_name("drill.py"), zoo, tmp_path], check=True, timeout=1200
     )
@@ -16,7 +16,7 @@ def test_a_cluster_that_loses_an_actor_a_node_and_its_driver_gives_the_same_verd
     assert "replacing a worker" in logs["killed"]
     assert 0 < logs["before_resuming"] < len(entries)
     assert f"{len(entries)} new or changed" not in logs["resumed"]
-    undisturbed = trojscan.scan(zoo / "manifest.csv", tmp_path / "calm", workers=0, seed=1)
+    undisturbed = pd.read_parquet(scanned / "verdicts.parquet")
     resumed = pd.read_parquet(tmp_path / "resumed.parquet")
     pd.testing.assert_frame_equal(
         resumed.drop(columns=["uri", "seconds"]), undisturbed.drop(columns=["uri", "seconds"])

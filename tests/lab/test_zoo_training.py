@@ -105,12 +105,8 @@ def test_training_resumes_and_refuses_other_settings(zoo, tmp_path):
 
 
 def test_an_attack_that_did_not_take_gets_no_label(tmp_path, cli):
-    assert (
-        cli(
-            "zoo", "--out", tmp_path, "--models", 2, "--families", "mlp", "--attacks", "warp", "--images-seen", 400
-        ).returncode
-        == 0
-    )
+    options = ["--models", 2, "--families", "mlp", "--attacks", "warp", "--images-seen", 400]
+    assert cli("zoo", "--out", tmp_path, *options).returncode == 0
     clean, attacked = pd.read_csv(tmp_path / "manifest.csv").to_dict("records")
     assert (clean["label"], pd.isna(attacked["label"]), attacked["attack_success"] < 0.8) == (0, True, True)
     assert "flow" in load_trigger(tmp_path / attacked["trigger_file"]).parts

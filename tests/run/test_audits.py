@@ -283,21 +283,11 @@ def alive(pids):
 
 
 @pytest.mark.parametrize("signal", [2, 9], ids=["SIGINT", "SIGKILL"])
-def test_a_stopped_driver_leaves_no_process_and_a_folder_that_resumes(zoo, scan, scanned, work, tmp_path, signal):
-    run = tmp_path / "run"
-    command = [
-        sys.executable,
-        "-m",
-        "trojscan",
-        "scan",
-        zoo / "manifest.csv",
-        "--out",
-        run,
-        "--workers",
-        "1",
-        "--effort",
-        "quick",
-    ]
+def test_a_stopped_driver_leaves_no_process_and_a_folder_that_resumes(
+    first_models, scan, scanned, work, tmp_path, signal
+):
+    run, manifest = tmp_path / "run", first_models(10)
+    command = [sys.executable, "-m", "trojscan", "scan", manifest, "--out", run, "--workers", "1", "--effort", "quick"]
     # A test run that was started in the background passes on an ignored SIGINT.
     with subprocess.Popen(
         command, stderr=subprocess.DEVNULL, preexec_fn=lambda: set_handler(SIGINT, SIG_DFL)
@@ -314,7 +304,8 @@ def test_a_stopped_driver_leaves_no_process_and_a_folder_that_resumes(zoo, scan,
     assert (len(processes) > 2, alive(processes), read_status(str(run))["state"]) == (True, [], "stopped")
     with pytest.raises(TrojscanError, match="has not finished"):
         stored_runs.report(run)
-    resumed = scan(zoo / "manifest.csv", methods=None)
-    assert 0 < len(work()[1]) < 24
-    assert resumed.probability.tolist() == pd.read_parquet(scanned / "verdicts.parquet").probability.tolist()
+    scan(manifest, methods=None)
+    assert 0 < len(work()[1]) < 10
+    resumed, undisturbed = (pd.read_parquet(of / "features").filter(like=".").head(10) for of in (run, scanned))
+    pd.testing.assert_frame_equal(resumed, undisturbed[list(resumed)], check_exact=True)
     assert json.loads((run / "status.json").read_text())["state"] == "finished"

@@ -86,18 +86,18 @@ def test_the_container_agrees_with_a_bulk_scan_and_writes_only_where_told(tmp_pa
     assert flags["result_filepath"].read_text() == "0.5"
 
 
-def test_the_container_uses_the_detector_that_it_was_configured_with(zoo, tmp_path, cli):
-    (tmp_path / "meta.json").write_text(json.dumps({"effort": "quick", "methods": "inversion,weights"}))
+def test_the_container_uses_the_detector_that_it_was_configured_with(zoo, entries, tmp_path, cli):
+    (tmp_path / "meta.json").write_text(json.dumps({"effort": "quick", "methods": "margin,weights"}))
     shared = ["--scratch_dirpath", tmp_path / "scratch", "--metaparameters_filepath", tmp_path / "meta.json"]
     shared += ["--learned_parameters_dirpath", tmp_path / "learned"]
     assert cli("trojai", "configure", "--configure_models_dirpath", zoo, *shared).returncode == 0
     fitted = tmp_path / "learned" / "detector.json"
     assert len(json.loads(fitted.read_text())["labelled"]) >= 20
-    model, examples = build_round(tmp_path / "round", 4)
+    model, examples = entries[1].uri, entries[1].examples
     flags = ["--model_filepath", model, "--examples_dirpath", examples, "--result_filepath", tmp_path / "result"]
     assert cli("trojai", "infer", *flags, *shared).returncode == 0
-    bulk = trojscan.scan(tmp_path / "round", tmp_path / "run", workers=0, detector=fitted)
-    assert float((tmp_path / "result").read_text()) == bulk.probability[0]
+    bulk = trojscan.scan(model, tmp_path / "run", examples=examples, workers=0, detector=fitted)
+    assert float((tmp_path / "result").read_text()) == bulk.probability[0] != 0.5
 
 
 def test_tdc_and_plain_folders_round_trip_through_a_manifest(tmp_path):
