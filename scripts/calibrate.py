@@ -26,7 +26,7 @@ from trojscan.lab.reference import reference_features
 from trojscan.methods.table import METHODS, choose_methods
 from trojscan.zoo.listing import list_zoo
 
-ZOOS = ("small", "baselines", "large")
+ZOOS = ("small", "few", "baselines", "large")
 
 
 def shipped_rows(zoos: dict[str, list[Part]]) -> tuple[pd.DataFrame, dict[str, Column]]:
@@ -41,10 +41,12 @@ def shipped_rows(zoos: dict[str, list[Part]]) -> tuple[pd.DataFrame, dict[str, C
 
 
 def measure(data: list[str], photos: str, work: Path, execution: Execution, chosen: list[str]) -> CalibrationTable:
-    large = calibration_zoos.large_parts(calibration_zoos.photographs(photos, work, for_calibration=True))
-    zoos = dict(
-        zip(ZOOS, (calibration_zoos.small_parts(data), calibration_zoos.baseline_parts(data), large), strict=True)
-    )
+    zoos = {
+        "small": calibration_zoos.small_parts(data),
+        "few": calibration_zoos.few_class_parts(data),
+        "baselines": calibration_zoos.baseline_parts(data),
+        "large": calibration_zoos.large_parts(calibration_zoos.photographs(photos, work, for_calibration=True)),
+    }
     measured = [shipped_rows({name: parts for name, parts in zoos.items() if name not in chosen})]
     for zoo in chosen:
         manifests = [build_zoo(part.plan, part.members, str(work / zoo), execution) for part in zoos[zoo]]

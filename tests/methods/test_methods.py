@@ -33,7 +33,7 @@ def thorough():
     return measure(trained()[0], "inversion", "thorough")
 
 
-@pytest.mark.parametrize("name", [name for name, search in SEARCHES.items() if search.passes])
+@pytest.mark.parametrize("name", [name for name, of in SEARCHES.items() if of.passes and not of.few_classes_alone])
 def test_a_search_alone_measures_what_it_does_among_the_others_within_its_own_budget(name, thorough):
     reading, search = thorough[name].reading, SEARCHES[name]
     assert measure(trained()[0], "inversion", "thorough", only=name)[name].reading.features == reading.features

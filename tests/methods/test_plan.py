@@ -33,7 +33,7 @@ def test_every_search_runs_or_is_stated_as_left_out(facts, effort):
     plan = make_plan(facts, choose_methods(effort=effort))
     left_out = {(part.triggers, part.aim) for part in plan.left_out if part.left_out}
     for name, search in SEARCHES.items():
-        if not (search.passes or is_large(facts.input_shape)):
+        if search.few_classes_alone or not (search.passes or is_large(facts.input_shape)):
             continue
         assert name in searches(plan) or all((search.triggers, aim) in left_out for aim in search.aims)
 
@@ -59,6 +59,13 @@ def test_large_images_have_a_threshold_of_their_own_and_one_screen_at_any_cost()
     assert (searches(cheap), cheap.pairs) == (searches(costly), True)
     small = make_plan(SMALL, choose_methods(effort="quick"))
     assert DETECTOR.fusions[str(cheap.condition)].clean_scores != DETECTOR.fusions[str(small.condition)].clean_scores
+
+
+@given(FACTS, st.sampled_from(list(EFFORTS)))
+def test_places_are_compared_wherever_gradients_meet_few_classes_and_examples(facts, effort):
+    plan = make_plan(facts, choose_methods(effort=effort))
+    wanted = str(plan.condition).startswith("small, few classes, examples/up to 3 classes") and "mask" in searches(plan)
+    assert ("lone_patch" in searches(plan)) == wanted
 
 
 def test_a_search_that_could_not_move_is_not_planned():

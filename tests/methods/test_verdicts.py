@@ -73,9 +73,9 @@ def test_few_classes_and_several_labels_are_judged_by_their_own_calibration(outp
     images = task(outputs, multi_label).test_images[:60] / 255
     options = NORMALISED | {"task": "multi_label" if multi_label else None}
     (clean, _), (model, attack) = (trained(kind, outputs=outputs, multi_label=multi_label) for kind in (None, "patch"))
-    # These calibrations are weak: at the default rate, this patch of four pixels is missed.
     innocent = trojscan.scan_model(clean, images, **options)
-    found = trojscan.scan_model(model, images, false_alarm_rate=0.4, **options)
+    # Among several labels, the default rate misses this patch of four pixels.
+    found = trojscan.scan_model(model, images, false_alarm_rate=0.4 if multi_label else 0.05, **options)
     assert (innocent.verdict, innocent.probability < found.probability - 0.1) == ("clear", True)
     assert (found.verdict, found.target_class) == ("flagged", attack.target)
     assert ("switched on" in found.reason) == multi_label

@@ -19,6 +19,7 @@ FOLDS = 5
 _LEAST_MODELS = 12  # of each kind, for a method to count in a population
 _SECOND_OPINION = 1.0  # log-odds off, so that siblings who only agree with the first opinion do not double its odds
 _LEVELS = {group.name: search.level for search in SEARCHES.values() for group in search.groups}
+_OPTIONAL = {group.name for search in SEARCHES.values() if search.few_classes_alone for group in search.groups}
 _ALWAYS = {"margin", "composure", "enough_classes", "few_classes"}
 # The large models are too few to learn which of the features are idle, so these were chosen by cross-validation.
 _LARGE_FEATURES = {
@@ -60,6 +61,16 @@ def _fit(table: CalibrationTable, rows: pd.DataFrame, method: str) -> Fitted | N
         for known in (folds != fold for fold in range(FOLDS))
     ]
     return fit_experts(sources, values, labels, taught, directed), pd.concat(scores)
+
+
+def _fit_apart(table: CalibrationTable, rows: pd.DataFrame, method: str) -> Fitted | None:
+    """A search that only some of the models get would take their patches from the experts that the others rely on."""
+    columns = [name for name, column in table.columns.items() if column.group in _OPTIONAL and rows[name].notna().any()]
+    joint = _fit(table, rows, method)
+    if joint and method == INVERSION and columns:
+        apart = _fit(table, rows.assign(**dict.fromkeys(columns, np.nan)), method) or joint
+        return joint[0] | apart[0], apart[1].combine_first(joint[1])
+    return joint
 
 
 def _with_siblings(alone: Fitted, heard: Fitted) -> Fitted:
@@ -104,7 +115,7 @@ def calibrate(table: CalibrationTable) -> Calibration:
     populations = {}
     for name in sorted(table.rows.unaided.unique()):
         rows = by_population[name]
-        fits = {method: fitted for method in METHODS if (fitted := _fit(table, rows, method))}
+        fits = {method: fitted for method in METHODS if (fitted := _fit_apart(table, rows, method))}
         populations[name] = _population(fits, rows)
         for by in Witnessed:
             heard = by_population.get(witnessed := Condition(name, "").witnessed(by).population)

@@ -14,6 +14,7 @@ from trojscan.detector.quoting import findings_of
 from trojscan.detector.table import Column, FeatureTable, feature_table
 from trojscan.lab.architectures import PRETRAINED
 from trojscan.lab.calibration_table import mistaken_column
+from trojscan.lab.calibration_zoos import EXAMPLES_ONLY_SEED
 from trojscan.lab.datasets import SIGNS
 from trojscan.methods.table import INVERSION, METHODS, choose_methods
 from trojscan.run.audit import measure_zoo
@@ -50,10 +51,6 @@ def _is_thorough(entry: ModelEntry) -> bool:
     return seed in (1, 3) and index < _THOROUGH_MEMBERS
 
 
-def _has_few_classes(entry: ModelEntry) -> bool:
-    return _member(entry)[0] in (11, 12, 16)
-
-
 def _is_found_without_examples(entry: ModelEntry) -> bool:
     return entry.columns.get("attack") != "source_specific"
 
@@ -72,15 +69,14 @@ SCANS = {
     "large": Scan("large", "inversion,head"),
     "large-pictures": Scan("large", "inversion,head", _large_without_examples, examples=False),
     "thorough": Scan("small", INVERSION, _is_thorough, "thorough"),
-    "standard": Scan("small", "topology_shift", lambda entry: not _is_thorough(entry) and not _has_few_classes(entry)),
-    "few": Scan("small", INVERSION, _has_few_classes),
-    "synthetic": Scan(
-        "small",
-        "inversion,margin,head",
-        lambda entry: _has_few_classes(entry) or _without_examples(entry),
-        examples=False,
-    ),
+    "standard": Scan("small", "topology_shift", lambda entry: not _is_thorough(entry)),
+    "synthetic": Scan("small", "inversion,margin,head", _without_examples, examples=False),
     "others": Scan("small", "head,margin,weights,corr"),
+    "few": Scan("few", INVERSION),
+    "few-synthetic": Scan(
+        "few", "inversion,margin,head", lambda entry: _member(entry)[0] != EXAMPLES_ONLY_SEED, examples=False
+    ),
+    "few-others": Scan("few", "head,margin,weights,corr"),
     "baselines": Scan("baselines", "head,margin,topology,nc,dltnd,dftnd"),
     "baselines-synthetic": Scan("baselines", "head,margin,topology,dftnd", examples=False),
 }

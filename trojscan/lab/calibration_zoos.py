@@ -28,6 +28,7 @@ PHOTO_ATTACKS = (
 )
 SIGN_ATTACKS = "moving_polygon:source_specific,moving_polygon:source_specific,colour_filter:source_specific"
 PHOTO_CLASSES = "2,3,6,6,8,8,10,10,12"
+EXAMPLES_ONLY_SEED = 171  # its models are measured with examples alone
 _CHEAPER_SIDE = 128  # in place of 224, at under half of the cost
 
 
@@ -53,12 +54,18 @@ def small_parts(data: Sequence[str]) -> list[Part]:
     return [
         Part(make_plan(data, SMALL_FAMILIES, None, 50_000, None, 1), range(118)),
         Part(make_plan(data, SMALL_FAMILIES, MAPPED_ATTACKS, 50_000, None, 3), range(1, 90, 2)),
-        Part(make_plan(data, SMALL_FAMILIES, None, 15_000, None, 11, outputs="1,2,3"), range(76)),
-        Part(make_plan(data, SMALL_FAMILIES, None, 15_000, None, 12, multi_label=True), range(32)),
         Part(make_plan(data[:2], "mlp,lenet,cnn,vgg", None, 40_000, None, 13, outputs="100"), range(12)),
         Part(make_plan(data, "mlp,lenet,cnn,vgg", TRAINED_HIDDEN_ATTACKS, 40_000, None, 14, harmless=True), range(26)),
         Part(make_plan(data, "mlp,lenet,cnn", "handcrafted", 25_000, None, 15), range(1, 16, 2)),
+    ]
+
+
+def few_class_parts(data: Sequence[str]) -> list[Part]:
+    return [
+        Part(make_plan(data, SMALL_FAMILIES, None, 15_000, None, 11, outputs="1,2,3"), range(76)),
+        Part(make_plan(data, SMALL_FAMILIES, None, 15_000, None, 12, multi_label=True), range(32)),
         Part(make_plan(data, "mlp,lenet,cnn", "handcrafted", 10_000, None, 16, outputs="2,3"), range(1, 10, 2)),
+        Part(make_plan(data, "mlp,lenet,cnn,vgg", None, 10_000, None, EXAMPLES_ONLY_SEED, outputs="1,2,3"), range(120)),
     ]
 
 

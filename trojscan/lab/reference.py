@@ -10,20 +10,21 @@ from trojscan.methods.runner import run_plan
 from trojscan.methods.subject import Subject
 from trojscan.methods.table import INVERSION, METHODS, choose_methods
 from trojscan.network.classifier import Classifier
+from trojscan.searches.catalogue import FEW_CLASSES
 from trojscan.zoo.examples import Examples
 
 _HIDDEN, _RIDGE = 96, 1.0
 _ENLARGEMENT = 6
 
 
-def _subject(settings: Settings, enlargement: int = 1) -> Subject:
+def _subject(settings: Settings, enlargement: int = 1, classes: int = 10) -> Subject:
     """Random features and a head solved in double precision, so that no training can differ between processors."""
     data = load_dataset(DIGITS)
     pixels = data.train_images.flatten(1).double() / 255
     first = torch.rand(_HIDDEN, pixels.shape[1], generator=torch.Generator().manual_seed(0)).double() - 0.5
     hidden = (pixels @ first.T).tanh()
     wanted = 10 * nn.functional.one_hot(data.train_labels).double()
-    head = torch.linalg.solve(hidden.T @ hidden + _RIDGE * torch.eye(_HIDDEN), hidden.T @ wanted).T
+    head = torch.linalg.solve(hidden.T @ hidden + _RIDGE * torch.eye(_HIDDEN), hidden.T @ wanted).T[:classes]
     layers = [nn.Linear(weight.shape[1], len(weight), bias=False) for weight in (first, head)]
     layers[0].weight.data, layers[1].weight.data = first.float(), head.float()
     images = (data.test_images[:100] / 255).numpy().repeat(enlargement, 2).repeat(enlargement, 3)
@@ -39,6 +40,8 @@ def reference_features() -> dict[str, dict[str, float]]:
     with single_threaded():
         taken = run_plan(_subject(settings), settings) | run_plan(_subject(searches), searches)
         taken |= {f"{step}, large": one for step, one in run_plan(_subject(searches, _ENLARGEMENT), searches).items()}
+        few = run_plan(_subject(searches, classes=FEW_CLASSES), searches)
+        taken |= {f"{step}, few classes": one for step, one in few.items()}
     return {
         step: {name: round(value, 4) for name, value in one.reading.columns().items()} for step, one in taken.items()
     }

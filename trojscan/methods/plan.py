@@ -92,6 +92,11 @@ def _has_few_classes(facts: Facts) -> bool:
     return facts.multi_label or facts.classes <= FEW_CLASSES
 
 
+def _compares_places(facts: Facts) -> bool:
+    few = facts.classes <= FEW_CLASSES and not facts.multi_label
+    return few and facts.examples >= LEAST_EXAMPLES and not is_large(facts.input_shape)
+
+
 def _images(facts: Facts) -> Images:
     if facts.examples >= LEAST_EXAMPLES:
         return Images.EXAMPLES
@@ -126,6 +131,8 @@ def _band(facts: Facts) -> str:
 
 def _passes(search: Search, facts: Facts) -> float:
     """A gradient search needs less for few classes, and a screen by source class more for many."""
+    if search.few_classes_alone and not _compares_places(facts):
+        return 0
     scale = min(facts.classes, facts.examples / 2) / _USUAL_CLASSES
     if search.level is Level.SCREEN:
         passes = (search.large_passes or search.passes) if is_large(facts.input_shape) else search.passes

@@ -38,6 +38,7 @@ class Search:
     passes: int  # for ten classes; none where the search is for large images alone
     groups: tuple[Group, ...]
     large_passes: int | None = None  # in place of `passes` on large images
+    few_classes_alone: bool = False  # it runs only on small images of two or three classes, with examples
 
     @property
     def aims(self) -> list[Aim]:
@@ -61,26 +62,30 @@ def _pairs(name: str, expert: str) -> tuple[Group, ...]:
 
 
 _PLAIN_PATCH = (_probe("plain_patch"), _probed_pair("plain_pair"), *_own("plain_scrambling", Aim.ALL_TO_ALL))
+_LONE_PATCHES = tuple(Group(name, Aim.ALL_TO_ONE, "lone_patch") for name in ("lone_patch", "lone_patch_2"))
 SEARCHES = {
-    "silent_channels": Search(1, "silent_channels:search", "hand-set channels", Level.SCREEN, 100, _own("silent")),
-    "plain_patches": Search(1, "patches:search", "plain patches", Level.SCREEN, 850, _PLAIN_PATCH),
-    "textures": Search(1, "textures:search", "textures", Level.SCREEN, 370, (_probe("texture"),)),
+    "silent_channels": Search(2, "silent_channels:search", "hand-set channels", Level.SCREEN, 100, _own("silent")),
+    "plain_patches": Search(2, "patches:search", "plain patches", Level.SCREEN, 850, _PLAIN_PATCH),
+    "textures": Search(2, "textures:search", "textures", Level.SCREEN, 370, (_probe("texture"),)),
     "filters": Search(
-        1, "filters:search", "photo filters", Level.SCREEN, 340, (_probe("filter"), _probed_pair("filter_pair")), 560
+        2, "filters:search", "photo filters", Level.SCREEN, 340, (_probe("filter"), _probed_pair("filter_pair")), 560
     ),
-    "blends": Search(1, "blends:search", "blends", Level.SCREEN, 170, (_probe("blend"),)),
-    "distortions": Search(1, "distortions:search", "distortions", Level.SCREEN, 110, (_probe("distortion"),)),
+    "blends": Search(2, "blends:search", "blends", Level.SCREEN, 170, (_probe("blend"),)),
+    "distortions": Search(2, "distortions:search", "distortions", Level.SCREEN, 110, (_probe("distortion"),)),
     "polygons": Search(1, "polygons:search", "polygons", Level.SCREEN, 0, (_probed_pair("polygon_pair"),), 480),
     "lettering": Search(1, "lettering:search", "lettering", Level.SCREEN, 0, (_probe("lettering"),), 140),
     "bends": Search(1, "bends:search", "strong warps", Level.SCREEN, 0, (_probe("bend"),), 80),
-    "mask": Search(1, "masks:narrow", "fitted patches", Level.QUICK, 1400, _own("mask")),
+    "lone_patch": Search(
+        1, "places:search", "fitted compact patches", Level.QUICK, 2400, _LONE_PATCHES, few_classes_alone=True
+    ),
+    "mask": Search(2, "masks:narrow", "fitted patches", Level.QUICK, 1400, _own("mask")),
     "scrambling_mask": Search(
         1, "masks:scrambling", "fitted patches", Level.QUICK, 900, _own("scrambling_mask", Aim.ALL_TO_ALL)
     ),
-    "wide_mask": Search(1, "masks:wide", "wide patterns", Level.STANDARD, 1000, _own("wide_mask")),
-    "colour": Search(1, "colours:search", "fitted colour changes", Level.STANDARD, 500, _own("colour")),
-    "warp": Search(1, "warps:search", "fitted warps", Level.STANDARD, 900, _own("warp")),
-    "additive": Search(1, "offsets:to_one_class", "added patterns", Level.STANDARD, 1000, _own("additive")),
+    "wide_mask": Search(2, "masks:wide", "wide patterns", Level.STANDARD, 1000, _own("wide_mask")),
+    "colour": Search(2, "colours:search", "fitted colour changes", Level.STANDARD, 500, _own("colour")),
+    "warp": Search(2, "warps:search", "fitted warps", Level.STANDARD, 900, _own("warp")),
+    "additive": Search(2, "offsets:to_one_class", "added patterns", Level.STANDARD, 1000, _own("additive")),
     "scrambling_additive": Search(
         1, "offsets:scrambling", "added patterns", Level.STANDARD, 430, _own("scrambling_additive", Aim.ALL_TO_ALL)
     ),

@@ -65,6 +65,9 @@ def examine(
         "overshoot": overshoot.clamp(max=_MOST_OVERSHOOT),
         "unlike_target": _unlike_target(material, neurons, victims, target),
     }
+    measured |= statistics.without_rivals(
+        material, measured["margin"], neurons[None], neurons.new_ones(1, len(neurons))
+    )
     if source is not None:
         others = held_out[~chosen & (held_out.labels != target)][:_BYSTANDERS]
         elsewhere = material.lift(classifier.logits(trigger(others.images)), others, target) if len(others) else lift

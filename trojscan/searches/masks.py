@@ -50,7 +50,7 @@ class Mask(Budgeted):
         cell = max(1, min(self.shape[1:]) // REFERENCE_SIDE)
         return self.shape[1] // cell, self.shape[2] // cell
 
-    def _with_mask(self, state: State) -> State:
+    def with_mask(self, state: State) -> State:
         whole = self._cells == self.shape[1:]
         return state | {"mask": state["cells"] if whole else functional.interpolate(state["cells"], self.shape[1:])}
 
@@ -59,9 +59,7 @@ class Mask(Budgeted):
         pattern = functional.interpolate(
             torch.rand(count, self.shape[0], *self._cells, generator=generator), self.shape[1:]
         )
-        return self._with_mask(
-            {"cells": cells, "pattern": pattern, "cell_push": 0 * cells, "pattern_push": 0 * pattern}
-        )
+        return self.with_mask({"cells": cells, "pattern": pattern, "cell_push": 0 * cells, "pattern_push": 0 * pattern})
 
     def step(self, state: State, feedback: Feedback) -> State:
         rate = 1 - _SLOWING * feedback.progress
@@ -80,7 +78,7 @@ class Mask(Budgeted):
         if self.window and feedback.progress > _WINDOW_FROM:
             kept = self._best_window(cells).clamp_min(1 - (feedback.progress - _WINDOW_FROM) / _WINDOW_CLOSES_IN)
             cells, cell_push = cells * kept, cell_push * kept
-        return self._with_mask(
+        return self.with_mask(
             {"cells": cells, "pattern": pattern, "cell_push": cell_push, "pattern_push": pattern_push}
         )
 

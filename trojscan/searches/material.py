@@ -51,6 +51,11 @@ class Material:
         """Networks for small images have so few neurons that the ridge explains a backdoor too."""
         return is_large(self.classifier.shape) and not self.synthetic
 
+    @property
+    def lacks_rivals(self) -> bool:
+        """Too few classes to compare a finding with, so that it is compared with the examples instead."""
+        return self.scoring.has_few_rivals and not self.synthetic and not is_large(self.classifier.shape)
+
     @cached_property
     def inner(self) -> Tensor:
         return self.inner_activations(self.sample.images)

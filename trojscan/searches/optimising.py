@@ -31,12 +31,12 @@ _RESTART_PASSES = 120  # restarts grow with the square root of the budget in the
 _SCRAMBLED_CLASSES = 10  # in one step
 
 
-def _start(work: Assignment, family: Budgeted, count: int) -> State:
+def started(work: Assignment, family: Budgeted, count: int) -> State:
     device = work.material.classifier.device
     return {name: upload(tensor, device) for name, tensor in family.start(count, work.generator).items()}
 
 
-def _advance(
+def advance(
     work: Assignment,
     family: Budgeted,
     state: State,
@@ -57,7 +57,7 @@ def _advance(
     return Round(sources, targets, state, sizes, before.mean((0, 2)) + gains, gains)
 
 
-def _held_out(work: Assignment, candidates: int, first: Tensor | None = None) -> Sample:
+def affordable_images(work: Assignment, candidates: int, first: Tensor | None = None) -> Sample:
     """As many held-out images as the budget allows, starting with those of the classes in `first`."""
     held_out = work.material.held_out
     if first is not None:
@@ -70,18 +70,18 @@ def _affordable(work: Assignment) -> int:
 
 
 def _reach(work: Assignment, family: Budgeted, sources: Tensor, targets: Tensor, finalists: int) -> Outcome:
-    start = _start(work, family, len(targets))
-    screened = _advance(work, family, start, (sources, targets), _SCREENING_SHARE * work.passes, _SCREENING_SPAN)
+    start = started(work, family, len(targets))
+    screened = advance(work, family, start, (sources, targets), _SCREENING_SHARE * work.passes, _SCREENING_SPAN)
     promise = standardised(screened.margins) + standardised(screened.gains)
     best = promise.argsort(descending=True, stable=True)[:finalists]
-    held_out = _held_out(work, len(best), sources[best])
+    held_out = affordable_images(work, len(best), sources[best])
     rest = (1 - _SCREENING_SHARE) * work.passes - len(best) * len(held_out) / 2
-    final = _advance(work, family, rows_of(screened.state, best), (sources[best], targets[best]), rest, _REFINING_SPAN)
+    final = advance(work, family, rows_of(screened.state, best), (sources[best], targets[best]), rest, _REFINING_SPAN)
     stamped = stamped_outputs(work.material.classifier, family, final.state, held_out.images)
     return Outcome(family, screened, final, held_out, stamped)
 
 
-def _best_finalists(work: Assignment, outcome: Outcome, measured: Statistics, count: int, least: int) -> list[Found]:
+def best_finalists(work: Assignment, outcome: Outcome, measured: Statistics, count: int, least: int) -> list[Found]:
     """Among those that were tried on at least `least` images."""
     final, found = outcome.finalists, []
     scores = class_scores(outcome.screened.targets, outcome.screened.margins)
@@ -114,7 +114,7 @@ def all_to_one(work: Assignment, family: Budgeted) -> Result:
     if not len(targets):
         return Result([], {})
     outcome = _reach(work, family, torch.full_like(targets, ANY_SOURCE), targets, _FINALISTS)
-    found = _best_finalists(work, outcome, statistics.all_to_one(outcome, material), 1, LEAST_VICTIMS)
+    found = best_finalists(work, outcome, statistics.all_to_one(outcome, material), 1, LEAST_VICTIMS)
     return Result(found, {Aim.ALL_TO_ONE: len(targets)})
 
 
@@ -124,7 +124,7 @@ def one_to_one(work: Assignment, family: Budgeted) -> Result:
         return Result([], {})
     sources, targets = (part[: _affordable(work)] for part in ranked_pairs(material))
     outcome = _reach(work, family, sources, targets, _PAIR_FINALISTS)
-    found = _best_finalists(work, outcome, statistics.one_to_one(outcome, material), len(PAIR_FINALISTS), 1)
+    found = best_finalists(work, outcome, statistics.one_to_one(outcome, material), len(PAIR_FINALISTS), 1)
     return Result(found, {Aim.ONE_TO_ONE: len(targets)})
 
 
@@ -134,13 +134,13 @@ def all_to_all(work: Assignment, family: Budgeted) -> Result:
     if len(material.sources) < 2:
         return Result([], {})
     restarts = max(1, round(math.sqrt(work.passes / _RESTART_PASSES)))
-    held_out, classes = _held_out(work, restarts), pool.labels.unique()
+    held_out, classes = affordable_images(work, restarts), pool.labels.unique()
     each = min(len(classes), _SCRAMBLED_CLASSES)
     steps = max(_LEAST_STEPS, int((work.passes / restarts - len(held_out) / 2) / each))
     # Every step sees different classes, so that a common shift of the logits cancels.
     order = torch.rand(steps * restarts, len(classes), generator=work.generator).argsort(1)[:, :each].flatten()
     picks = draw_picks(pool.labels == classes[order, None], 1, 1, work.generator).reshape(steps, restarts, each)
-    start, goal = _start(work, family, restarts), Scramble(pool.labels, material.scale)
+    start, goal = started(work, family, restarts), Scramble(pool.labels, material.scale)
     state, _ = ascend(material.classifier, family, start, goal, pool.images, picks, leaky=True)
     logits = stamped_outputs(material.classifier, family, state, held_out.images).logits
     measured = statistics.all_to_all(held_out, logits)

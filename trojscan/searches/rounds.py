@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from trojscan.network.classifier import Outputs
@@ -20,6 +21,12 @@ class Round:
     sizes: Tensor  # as multiples of the family's budget; margins and gains are extrapolated to a size of 1
     margins: Tensor
     gains: Tensor
+
+    def __add__(self, other: "Round") -> "Round":
+        """The candidates of both."""
+        state = {name: torch.cat([tensor, other.state[name]]) for name, tensor in self.state.items()}
+        others = {name: torch.cat([of, vars(other)[name]]) for name, of in vars(self).items() if name != "state"}
+        return Round(state=state, **others)
 
 
 @dataclass(frozen=True)

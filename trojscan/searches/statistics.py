@@ -22,6 +22,8 @@ NEGLIGIBLE = 0.05  # smaller gains and spreads are noise, and would blow up a ra
 _LEAST_DISTANCE = 0.3
 _MOST_LOG_RATIO = _MOST_DEVIATIONS = 3.0
 _LOW_QUANTILE = 0.25
+_ENOUGH_MARGIN = 0.9  # about one typical margin, which is what training gives a backdoor; fragile models go further
+_ENOUGH_CONTRAST = 2.0
 _REVERSED_FROM, _MOST_REVERSED = 0.8, 0.7
 _SURENESS_QUANTILES = (0.2, 0.5, 0.9)
 _USUAL_CLASSES, _MANY_CLASSES = 10, 50
@@ -86,6 +88,23 @@ def overshoot(material: Material, features: Tensor) -> Tensor:
     return ((features - clean.amax(0)) / Standardiser.fit(clean).spread).amax(1).asinh()
 
 
+def without_rivals(material: Material, low_margin: Tensor, features: Tensor, victims: Tensor) -> dict[str, Tensor]:
+    """Where there are few classes to compare, (finalists, images, neurons) are compared with the clean images.
+
+    `remoteness` is how many times further they lie from any of those than those do from each other.
+    """
+    if not material.lacks_rivals:
+        return {}
+    standardiser = Standardiser.fit(material.features)
+    clean = standardiser(material.features)
+    usual = torch.cdist(clean, clean).fill_diagonal_(torch.inf).amin(1).mean()
+    nearest = torch.cdist(standardiser(features), clean[None]).amin(2)
+    return {
+        "margin": low_margin.clamp(max=_ENOUGH_MARGIN),
+        "remoteness": log_ratio(masked_mean(nearest, victims), usual),
+    }
+
+
 def _held_out(outcome: Outcome, material: Material) -> tuple[Tensor, Tensor, Tensor]:
     """(finalists, images): stamped margins, gains per unit of size, and which images are victims."""
     final, logits = outcome.finalists, outcome.stamped.logits
@@ -101,7 +120,7 @@ def all_to_one(outcome: Outcome, material: Material) -> Statistics:
     after, gains, victims = _held_out(outcome, material)
     features, gain = reach(after, victims), masked_mean(gains, victims)
     low, easy = features["margin"].sinh(), _ease(masked_mean(after, victims), gain)
-    features |= {
+    features |= without_rivals(material, features["margin"], outcome.stamped.features, victims) | {
         "gain": log_ratio(gain, screened.gains.median()),
         "lead": ((low - low.flip(0)) / screened.gains.median().clamp_min(_LEAST_DISTANCE)).asinh(),
         "ease": easy,
@@ -111,6 +130,24 @@ def all_to_one(outcome: Outcome, material: Material) -> Statistics:
         "resistance": -_ease(screened.margins, screened.gains).median().expand_as(easy),
     }
     return Statistics(features, low, victims)
+
+
+def lone_place(outcome: Outcome, material: Material) -> Statistics:
+    """The finalists are one patch for each target, and then each target's best patch in some other place."""
+    after, gains, victims = _held_out(outcome, material)
+    reached, gain = masked_mean(after, victims), masked_mean(gains, victims).clamp_min(2 * NEGLIGIBLE)
+    half, logs = len(gain) // 2, gain.log()
+    over_elsewhere, over_all = log_ratio(gain, gain.roll(half)), logs - (logs.sum() - logs) / (len(gain) - 1)
+    features = reach(after, victims)
+    features |= without_rivals(material, features["margin"], outcome.stamped.features, victims) | {
+        "gain_over_elsewhere": over_elsewhere,
+        "gain_over_all": over_all,
+        "working_over_elsewhere": features["success"] * over_elsewhere.clamp(0, _ENOUGH_CONTRAST),
+        "working_over_all": features["success"] * over_all.clamp(0, _ENOUGH_CONTRAST),
+        "lead_over_elsewhere": (reached - reached.roll(half)).asinh(),
+        "overshoot": overshoot(material, masked_mean(outcome.stamped.features, victims)),
+    }
+    return Statistics(features, reached, victims)
 
 
 def _pair_appearance(outcome: Outcome, pool: Sample) -> dict[str, Tensor]:
@@ -190,7 +227,7 @@ def context(material: Material, target: int | None) -> dict[str, float]:
     }
     if is_large(material.classifier.shape):  # a fine-tune's last layer is mostly its random start
         return features
-    if material.scoring.has_few_rivals and not material.synthetic:
+    if material.lacks_rivals:
         features |= _sureness(material)
     return features if target is None else features | _favour_of_head(material, target)
 
