@@ -6,9 +6,11 @@ BIN := .venv/bin
 
 install: .venv/.installed
 
+# pip would compile on one core. Some packages hold files that are not meant to compile.
 .venv/.installed: pyproject.toml constraints.txt .python-version
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[all,dev]"
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e ".[all,dev]"
+	-$(BIN)/python -m compileall -qq -j0 .venv/lib trojscan
 	touch $@
 
 # The scan exits with 1 because it finds the trojans.
