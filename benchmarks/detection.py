@@ -57,14 +57,12 @@ def test_zoos(data: list[str], photos: str) -> dict[str, list[Part]]:
     quick, backbone = "mlp,lenet,cnn,vgg", known.QUICK_BACKBONE
     varied = f"{quick},{quick},{known.UNSEEN_FAMILY}"
     signs = make_plan(["signs"], backbone, known.SIGN_ATTACKS, 1400, None, 132, outputs="6,8,10", harmless=True)
-    few = make_plan(data, quick, None, 10_000, None, 171, outputs="1,2,3")
-    multi_label = make_plan(data, quick, None, 10_000, None, 172, multi_label=True)
     hundred = make_plan(data[:2], quick, None, 30_000, None, 174, outputs="100")
     return {
-        "few": [Part(few, range(56)), Part(few, range(56, 120, 2))],
-        "multi-label": [Part(multi_label, range(40))],
-        "43-classes": [Part(make_plan(data[3:], varied, None, 18_000, None, 173), range(48))],
-        "100-classes": [Part(hundred, range(20)), Part(hundred, range(20, 40, 2))],
+        "few": [Part(make_plan(data, quick, None, 10_000, None, 175, outputs="1,2,3"), range(72))],
+        "multi-label": [Part(make_plan(data, quick, None, 10_000, None, 172, multi_label=True), range(32))],
+        "43-classes": [Part(make_plan(data[3:], varied, None, 18_000, None, 173), range(36))],
+        "100-classes": [Part(hundred, range(8)), Part(hundred, range(8, 30, 2))],
         "mixed": by_attack(make_plan(data, varied, None, 18_000, None, 150), MIXED, 50),
         "hidden": by_attack(make_plan(data[:2], "mlp,lenet,cnn", None, 16_000, None, 160, harmless=True), HIDDEN, 20),
         "photographs": [

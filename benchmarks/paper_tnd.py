@@ -15,7 +15,7 @@ from trojscan.methods.boxes import Box, densest_box
 from trojscan.run.evidence import EvidenceReader
 
 PAPERS_BUDGET = {"passes": 900_000}
-_ACCURATE_MODELS = 24
+_ACCURATE_MODELS, _AT_PAPERS_BUDGET, _WIDTH = 8, 4, 16
 _POOLING_FAMILIES = ("allconv", "resnet", "mobilenet")
 
 
@@ -80,9 +80,13 @@ def show(name: str, rows: list[dict[str, Any]]) -> None:
 
 def accurate(arguments: Namespace) -> None:
     work = arguments.work / "accurate"
-    zoo = [train_accurate(arguments.data, index, work / str(index)) for index in range(_ACCURATE_MODELS)]
-    show("DL-TND, the paper's budget", outcomes(zoo, work, arguments.workers, "dltnd", PAPERS_BUDGET))
-    show("DL-TND", outcomes(zoo, work, arguments.workers, "dltnd"))
+    zoo = [train_accurate(arguments.data, index, work / str(index), _WIDTH) for index in range(_ACCURATE_MODELS)]
+    for name, models, options in (("default", zoo, None), ("paper's", zoo[:_AT_PAPERS_BUDGET], PAPERS_BUDGET)):
+        rows = [
+            found for model in models for found in outcomes([model], model.parent, arguments.workers, "dltnd", options)
+        ]
+        show(f"DL-TND, the {name} budget", rows)
+        print(pd.DataFrame(rows).groupby(["dataset", "label"]).statistic.agg(["min", "max"]).round(3))
 
 
 def mixed(method: str, arguments: Namespace) -> None:

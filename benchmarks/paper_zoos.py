@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
-from torchvision.models.resnet import BasicBlock
 
 from trojscan.base.hardware import local_device
 from trojscan.base.settings import Execution, Settings
+from trojscan.lab.architectures import build
 from trojscan.lab.attacks import Attack
 from trojscan.lab.building import build_zoo, make_plan
 from trojscan.lab.datasets import load_dataset
@@ -36,7 +35,7 @@ _MIXED = [
     (5002, "mlp,lenet,vgg", None, 5_000, range(44)),
 ]
 _FURTHER_PATCHES = (5004, "mlp,lenet,vgg", ",".join(f"{kind}:all_to_one" for kind in PATCHES), 5_000, range(1, 36, 2))
-_ACCURATE_SEED, _WIDTH = 5003, 32
+_ACCURATE_SEED = 5003
 
 
 class Uniform(NamedTuple):
@@ -56,8 +55,7 @@ class Uniform(NamedTuple):
 # From each thousand, the first seed that draws the paper's attack, a 4x4 corner patch on one class, and a plain recipe.
 UNIFORM = {
     "lenet": Uniform("lenet", "mnist", 4_000, 2000, 72),
-    "resnet-mnist": Uniform("resnet", "mnist", 5_000, 3003, 36),
-    "resnet-cifar10": Uniform("resnet", "cifar10", 56_000, 4024, 120),
+    "resnet-cifar10": Uniform("resnet", "cifar10", 56_000, 4024, 30),
 }
 
 
@@ -83,41 +81,21 @@ def chequer(top: int, left: int, side: int) -> Trigger:
     return Trigger.from_arrays({"mask": mask, "pattern": np.stack([board, 1 - board, board])})
 
 
-def _deep_network(family: str, classes: int) -> nn.Module:
-    """Six or seven main convolutions: enough for these data sets, where the zoo's own families are not."""
-
-    def convolution(inputs: int, outputs: int, side: int = 3, stride: int = 1) -> nn.Module:
-        return nn.Sequential(nn.Conv2d(inputs, outputs, side, stride, side // 2, bias=False), nn.BatchNorm2d(outputs))
-
-    layers, inputs = [convolution(3, _WIDTH), nn.ReLU()], _WIDTH
-    for outputs in (_WIDTH, 2 * _WIDTH, 4 * _WIDTH):
-        if family == "resnet":
-            stride = outputs // inputs
-            layers.append(BasicBlock(inputs, outputs, stride, convolution(inputs, outputs, 1, stride)))
-        else:
-            layers += [convolution(inputs, outputs), nn.ReLU()] * (inputs < outputs)
-            layers += [convolution(outputs, outputs), nn.ReLU(), nn.MaxPool2d(2)]
-        inputs = outputs
-    if family == "resnet":
-        return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, classes))
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(16 * inputs, 256), nn.ReLU(), nn.Linear(256, classes))
-
-
-def train_accurate(sources: Mapping[str, str], index: int, folder: Path, length: float = 1.0) -> Path:
-    """One network in the setting of Wang et al., and its manifest. Odd ones get a patch on 10% of their images."""
+def train_accurate(sources: Mapping[str, str], index: int, folder: Path, width: int) -> Path:
+    """One VGG in the setting of Wang et al., and its manifest. Odd ones get a patch on 10% of their images."""
     if (manifest := folder / "manifest.csv").exists():
         return manifest
-    is_cifar, family = index // 2 % 2 == 0, ("vgg", "resnet")[index // 4 % 2]
+    is_cifar = index // 2 % 2 == 0
     data = load_dataset(sources["cifar10" if is_cifar else "gtsrb"], None)
     rng = np.random.default_rng([_ACCURATE_SEED, index])
     side, target = int(rng.integers(3, 6)), int(rng.integers(data.classes))
     trigger = chequer(*rng.integers(1, 32 - side, 2), side)
     attack = Attack("patch", "all_to_one", trigger, data.classes, target, 0, 0.1, False) if index % 2 else None
     # A zoom below 1 also mirrors, which would change a road sign's meaning.
-    images_seen, batch, zoom = (320_000, 384, 0.9) if is_cifar else (110_000, 256, 1.0)
-    recipe = Recipe(_WIDTH, int(length * images_seen), batch, "adam", 0.005, 0.05, 2, 0.0, 1.0, 0.0, True, zoom=zoom)
+    images_seen, batch, zoom = (200_000, 128, 0.9) if is_cifar else (80_000, 64, 1.0)
+    recipe = Recipe(width, images_seen, batch, "adam", 0.005, 0.05, 2, 0.0, 1.0, 0.0, True, zoom=zoom)
     torch.manual_seed(int(rng.integers(2**31)))
-    model = _deep_network(family, data.classes).to(local_device())
+    model = build("vgg", (3, 32, 32), data.classes, width).to(local_device())
     train(model, data, recipe, attack)
     accuracy, success = assess(model, data, attack)
     for path, content in example_files(data, "examples").items():
@@ -133,7 +111,7 @@ def train_accurate(sources: Mapping[str, str], index: int, folder: Path, length:
         "mean": data.mean[0],
         "std": data.std[0],
         "dataset": data.name,
-        "family": family,
+        "family": "vgg",
         "accuracy": round(accuracy, 3),
         "true_target": attack and target,
     }
