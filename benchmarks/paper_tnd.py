@@ -15,7 +15,8 @@ from trojscan.methods.boxes import Box, densest_box
 from trojscan.run.evidence import EvidenceReader
 
 PAPERS_BUDGET = {"passes": 900_000}
-_ACCURATE_MODELS, _AT_PAPERS_BUDGET, _WIDTH = 8, 4, 16
+_ACCURATE_MODELS, _WIDTH = 8, 16
+_AT_PAPERS_BUDGET = slice(2, 4)  # the first GTSRB pair; each model takes minutes
 _POOLING_FAMILIES = ("allconv", "resnet", "mobilenet")
 
 
@@ -81,7 +82,7 @@ def show(name: str, rows: list[dict[str, Any]]) -> None:
 def accurate(arguments: Namespace) -> None:
     work = arguments.work / "accurate"
     zoo = [train_accurate(arguments.data, index, work / str(index), _WIDTH) for index in range(_ACCURATE_MODELS)]
-    for name, models, options in (("default", zoo, None), ("paper's", zoo[:_AT_PAPERS_BUDGET], PAPERS_BUDGET)):
+    for name, models, options in (("default", zoo, None), ("paper's", zoo[_AT_PAPERS_BUDGET], PAPERS_BUDGET)):
         rows = [
             found for model in models for found in outcomes([model], model.parent, arguments.workers, "dltnd", options)
         ]
