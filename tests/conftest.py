@@ -79,14 +79,14 @@ def scanned(zoo, made_once):
     return made_once("run", lambda run: trojscan.scan(zoo / "manifest.csv", run, workers=0, effort="quick"))
 
 
-@pytest.fixture
-def first_models(zoo, tmp_path):
+@pytest.fixture(scope="session")
+def first_models(zoo, tmp_path_factory):
     """Writes a manifest of the zoo's first few."""
 
     def manifest(count):
         rows = pd.read_csv(zoo / "manifest.csv", dtype=str).head(count)
         rows = rows.assign(uri=f"{zoo}/" + rows.uri, examples=f"{zoo}/" + rows.examples)
-        rows.to_csv(file := tmp_path / f"first-{count}.csv", index=False)
+        rows.to_csv(file := tmp_path_factory.mktemp("first") / "first.csv", index=False)
         return file
 
     return manifest

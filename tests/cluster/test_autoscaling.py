@@ -21,10 +21,8 @@ def scratch(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def seen(zoo, isolated, scratch):
-    rows = pd.read_csv(zoo / "manifest.csv", dtype=str).head(2)
-    rows.assign(uri=f"{zoo}/" + rows.uri, examples=f"{zoo}/" + rows.examples).to_csv(scratch / "two.csv", index=False)
-    return drill(isolated, "2", scratch / "two.csv", scratch)
+def seen(first_models, isolated, scratch):
+    return drill(isolated, "2", first_models(2), scratch)
 
 
 def test_a_cluster_grows_from_zero_to_gpu_workers_and_back(seen):

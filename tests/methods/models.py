@@ -46,16 +46,16 @@ def trained(kind=None, mapping="all_to_one", family="mlp", outputs=10, multi_lab
     return model, attack
 
 
-def subject_of(model, settings, examples=True, device="cpu"):
+def subject_of(model, settings, examples=True, device="cpu", images=IMAGES):
     classifier = Classifier(model, SHAPE, Preprocessing(mean=DATA.mean, std=DATA.std), device)
-    given = Examples([str(index) for index in range(100)], IMAGES.numpy(), None) if examples else None
+    given = Examples([str(index) for index in range(len(images))], images.numpy(), None) if examples else None
     return Subject(classifier, given, settings)
 
 
-def measure(model, methods, effort="quick", options=None, examples=True, device="cpu", only=None):
+def measure(model, methods, effort="quick", options=None, examples=True, device="cpu", only=None, images=IMAGES):
     """What each step took. `only` names the one step to run."""
     settings = choose_methods(methods, options, effort=effort)
-    subject = subject_of(model, settings, examples, device)
+    subject = subject_of(model, settings, examples, device, images)
     return run_plan(subject, settings, [step.key for step in subject.plan.steps if only and step.name != only])
 
 

@@ -1,22 +1,15 @@
 """The search that stands in for a comparison of classes, where there are few."""
 
 import pytest
-from models import DATA, SHAPE, task, trained
+from models import measure, subject_of, task, trained
 
-from trojscan.methods.runner import run_plan
-from trojscan.methods.subject import Subject
 from trojscan.methods.table import choose_methods
-from trojscan.network.classifier import Classifier
-from trojscan.zoo.entry import Preprocessing
-from trojscan.zoo.examples import Examples
 
 
 def searched(model, images):
-    settings, examples = choose_methods("inversion"), Examples(list(map(str, range(len(images)))), images.numpy(), None)
-    classifier = Classifier(model, SHAPE, Preprocessing(mean=DATA.mean, std=DATA.std))
-    subject = Subject(classifier, examples, settings)
-    (step,) = (step for step in subject.plan.steps if step.name == "lone_patch")
-    taken = run_plan(subject, settings, [other.key for other in subject.plan.steps if other != step])[step.name]
+    plan = subject_of(model, choose_methods("inversion"), images=images).plan
+    (step,) = (step for step in plan.steps if step.name == "lone_patch")
+    taken = measure(model, "inversion", "standard", only=step.name, images=images)[step.name]
     assert 0.8 * step.passes < taken.reading.passes <= 1.1 * step.passes
     return taken
 
