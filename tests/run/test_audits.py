@@ -306,6 +306,8 @@ def test_a_stopped_driver_leaves_no_process_and_a_folder_that_resumes(
         stored_runs.report(run)
     scan(manifest, methods=None)
     assert 0 < len(work()[1]) < 10
-    resumed, undisturbed = (pd.read_parquet(of / "features").filter(like=".").head(10) for of in (run, scanned))
-    pd.testing.assert_frame_equal(resumed, undisturbed[list(resumed)], check_exact=True)
+    resumed, undisturbed = (
+        pd.read_parquet(of / "features").filter(like=".").head(10).dropna(axis=1, how="all") for of in (run, scanned)
+    )
+    pd.testing.assert_frame_equal(resumed, undisturbed, check_exact=True, check_like=True)
     assert json.loads((run / "status.json").read_text())["state"] == "finished"
