@@ -58,15 +58,18 @@ def _regress(base: Fusion, columns: np.ndarray, labels: np.ndarray, strength: fl
     if strength is None:
         return weights, 0.0
     prior_labels = np.repeat([0, 1], [len(base.clean_scores), len(base.trojaned_scores)])
-    prior = np.outer(base.clean_scores + base.trojaned_scores, weights)
+    features = columns[:, 1 : None if strength else 1]
+    # A ridge's weights lie in the span of the models, which are mostly far fewer than the features.
+    span = np.linalg.qr(features.T).Q if len(features) < features.shape[1] else np.eye(features.shape[1])
+    prior = np.outer(base.clean_scores + base.trojaned_scores, np.eye(1, 1 + span.shape[1]))
     importance = [balanced_weights(labels), balanced_weights(prior_labels) * _PRIOR_MODELS / max(1, len(prior))]
-    values = np.concatenate([columns, prior])[:, : None if strength else 1]
+    values = np.concatenate([np.column_stack([columns[:, 0], features @ span]), prior])
     values[:, 0] *= _UNPENALISED
     regression = LogisticRegression(solver="newton-cholesky" if base.experts else "lbfgs", max_iter=1000)
     # Weighting the data up is weakening the penalty, whose argument scikit-learn has renamed between releases.
     regression.fit(values, np.concatenate([labels, prior_labels]), (strength or 1.0) * np.concatenate(importance))
-    weights[: values.shape[1]] = regression.coef_[0]
-    weights[0] = max(0.0, weights[0] * _UNPENALISED)
+    weights[0] = max(0.0, regression.coef_[0, 0] * _UNPENALISED)
+    weights[1 : 1 + len(span)] = span @ regression.coef_[0, 1:]
     return weights, float(regression.intercept_[0])
 
 
