@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 from scipy.optimize import minimize
+from scipy.sparse import csr_array
 from scipy.special import expit, softmax
 
 from trojscan.detector.experts import ABSENT, Linear, balanced_weights, expert_scores, unfitted
@@ -65,14 +66,15 @@ def fit_experts(
     # Only where the population really spans the counts: a weight learned from 10 against 12 must not judge 1,000.
     scales = (pair for kind in kinds.values() for pair in zip(kind.features, kind.scales, strict=True))
     ridge[:slopes][[scale > _LEAST_SCALES.get(name, np.inf) for name, scale in scales]] = _CLASS_COUNT_RIDGE
+    terms = csr_array(design.reshape(-1, design.shape[2]))  # a group has only its own kind's features
 
     def loss(parameters: np.ndarray) -> tuple[float, np.ndarray]:
-        odds = np.where(active, design @ parameters, ABSENT)
+        odds = np.where(active, (terms @ parameters).reshape(active.shape), ABSENT)
         total = np.logaddexp.reduce(odds, axis=1)
         blame = (weights * (expit(total) - labels))[:, None] * softmax(odds, axis=1) * active
         pull = ridge * (parameters - prior)
         value = weights @ (np.logaddexp(0, total) - labels * total) + pull @ (parameters - prior) / 2
-        return value, np.tensordot(blame, design, 2) + pull
+        return value, blame.ravel() @ terms + pull
 
     bounds = [(0 if directed else None, None)] * slopes + [(None, None)] * (len(kinds) + groups)
     best = minimize(loss, prior, jac=True, method="L-BFGS-B", bounds=bounds).x
