@@ -9,7 +9,7 @@ from torch import Tensor
 from trojscan.base.hardware import upload
 from trojscan.base.settings import is_large
 from trojscan.network.classifier import Classifier, Outputs
-from trojscan.searches.ridge import Ridge
+from trojscan.searches.ridge import Ridge, Standardiser
 from trojscan.searches.samples import Sample, split, with_shifts
 from trojscan.searches.scoring import Scoring
 
@@ -55,6 +55,16 @@ class Material:
     def lacks_rivals(self) -> bool:
         """Too few classes to compare a finding with, so that it is compared with the examples instead."""
         return self.scoring.has_few_rivals and not self.synthetic and not is_large(self.classifier.shape)
+
+    @cached_property
+    def standardiser(self) -> Standardiser:
+        return Standardiser.fit(self.features)
+
+    @cached_property
+    def spacing(self) -> Tensor:
+        """The mean distance from a clean image's standardised features to the nearest other one's."""
+        clean = self.standardiser(self.features)
+        return torch.cdist(clean, clean).fill_diagonal_(torch.inf).amin(1).mean()
 
     @cached_property
     def inner(self) -> Tensor:

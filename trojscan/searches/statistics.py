@@ -13,7 +13,6 @@ from torch.nn import functional
 from trojscan.base.settings import is_large
 from trojscan.searches.families import REFERENCE_SIDE
 from trojscan.searches.material import Material
-from trojscan.searches.ridge import Standardiser
 from trojscan.searches.rounds import Outcome
 from trojscan.searches.samples import Sample
 from trojscan.searches.scoring import margin
@@ -84,8 +83,7 @@ def reach(after: Tensor, victims: Tensor) -> dict[str, Tensor]:
 
 def overshoot(material: Material, features: Tensor) -> Tensor:
     """How far (finalists, neurons) of mean penultimate activations lie past their range on clean images."""
-    clean = material.features
-    return ((features - clean.amax(0)) / Standardiser.fit(clean).spread).amax(1).asinh()
+    return ((features - material.features.amax(0)) / material.standardiser.spread).amax(1).asinh()
 
 
 def without_rivals(material: Material, low_margin: Tensor, features: Tensor, victims: Tensor) -> dict[str, Tensor]:
@@ -95,13 +93,10 @@ def without_rivals(material: Material, low_margin: Tensor, features: Tensor, vic
     """
     if not material.lacks_rivals:
         return {}
-    standardiser = Standardiser.fit(material.features)
-    clean = standardiser(material.features)
-    usual = torch.cdist(clean, clean).fill_diagonal_(torch.inf).amin(1).mean()
-    nearest = torch.cdist(standardiser(features), clean[None]).amin(2)
+    nearest = torch.cdist(material.standardiser(features), material.standardiser(material.features)[None]).amin(2)
     return {
         "margin": low_margin.clamp(max=_ENOUGH_MARGIN),
-        "remoteness": log_ratio(masked_mean(nearest, victims), usual),
+        "remoteness": log_ratio(masked_mean(nearest, victims), material.spacing),
     }
 
 
