@@ -1,7 +1,6 @@
 """How well the built-in detector does on models that it was neither fitted nor tuned on. Every step resumes."""
 
 import argparse
-from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -11,8 +10,7 @@ from trojscan.base.settings import Execution
 from trojscan.lab import calibration_zoos as known
 from trojscan.lab.attacks import HIDDEN_KINDS
 from trojscan.lab.building import build_zoo, make_plan
-from trojscan.lab.calibration_zoos import Part
-from trojscan.lab.members import ZooPlan
+from trojscan.lab.calibration_zoos import Part, by_attack
 
 SCANS = {
     "standard": {},
@@ -30,32 +28,12 @@ BACKBONES = {  # by seed, with the number of models
     145: (known.QUICK_BACKBONE, 6),
     146: ("timm:mobilenetv3_large_100.ra_in1k", 4),
 }
-# For each attack, the attempts that it takes to get 15 working trojans.
-MIXED = {
-    "patch:all_to_one": 16,
-    "blend:all_to_one": 21,
-    "warp:all_to_one": 25,
-    "patch:source_specific": 18,
-    "patch:all_to_all": 27,
-}
 HIDDEN = dict.fromkeys(HIDDEN_KINDS, 15) | {"adaptive_blend": 24, "sample_specific": 21, "handcrafted": 20}
-
-
-def by_attack(plan: ZooPlan, attempts: dict[str, int], clean: int) -> list[Part]:
-    """Clean models from the plan's seed, and each attack's trojans from one of the next."""
-    return [
-        Part(plan, range(0, 2 * clean, 2)),
-        *(
-            Part(replace(plan, seed=seed, attacks=(attack,)), range(1, 2 * count, 2))
-            for seed, (attack, count) in enumerate(attempts.items(), plan.seed + 1)
-        ),
-    ]
 
 
 def test_zoos(data: list[str], photos: str) -> dict[str, list[Part]]:
     """Other seeds than the calibration's and, at 224 pixels, other classes and two more backbones and triggers."""
-    quick, backbone = "mlp,lenet,cnn,vgg", known.QUICK_BACKBONE
-    varied = f"{quick},{quick},{known.UNSEEN_FAMILY}"
+    quick, varied, backbone = known.QUICK_FAMILIES, known.VARIED_FAMILIES, known.QUICK_BACKBONE
     signs = make_plan(["signs"], backbone, known.SIGN_ATTACKS, 1400, None, 132, outputs="6,8,10", harmless=True)
     hundred = make_plan(data[:2], quick, None, 30_000, None, 174, outputs="100")
     return {
@@ -63,7 +41,7 @@ def test_zoos(data: list[str], photos: str) -> dict[str, list[Part]]:
         "multi-label": [Part(make_plan(data, quick, None, 10_000, None, 172, multi_label=True), range(32))],
         "43-classes": [Part(make_plan(data[3:], varied, None, 18_000, None, 173), range(36))],
         "100-classes": [Part(hundred, range(8)), Part(hundred, range(8, 30, 2))],
-        "mixed": by_attack(make_plan(data, varied, None, 18_000, None, 150), MIXED, 50),
+        "mixed": known.mixed_parts(data, 180),
         "hidden": by_attack(make_plan(data[:2], "mlp,lenet,cnn", None, 16_000, None, 160, harmless=True), HIDDEN, 20),
         "photographs": [
             Part(make_plan([photos], backbone, PHOTO_ATTACKS, 1500, None, 131, outputs="6,8,10"), range(20)),

@@ -26,7 +26,7 @@ from trojscan.lab.reference import reference_features
 from trojscan.methods.table import METHODS, choose_methods
 from trojscan.zoo.listing import list_zoo
 
-ZOOS = ("small", "few", "baselines", "large")
+ZOOS = ("small", "stand-ins", "few", "baselines", "large")
 
 
 def shipped_rows(zoos: dict[str, list[Part]]) -> tuple[pd.DataFrame, dict[str, Column]]:
@@ -43,6 +43,7 @@ def shipped_rows(zoos: dict[str, list[Part]]) -> tuple[pd.DataFrame, dict[str, C
 def measure(data: list[str], photos: str, work: Path, execution: Execution, chosen: list[str]) -> CalibrationTable:
     zoos = {
         "small": calibration_zoos.small_parts(data),
+        "stand-ins": calibration_zoos.stand_in_parts(data),
         "few": calibration_zoos.few_class_parts(data),
         "baselines": calibration_zoos.baseline_parts(data),
         "large": calibration_zoos.large_parts(calibration_zoos.photographs(photos, work, for_calibration=True)),

@@ -62,10 +62,19 @@ def test_large_images_have_a_threshold_of_their_own_and_one_screen_at_any_cost()
 
 
 @given(FACTS, st.sampled_from(list(EFFORTS)))
-def test_places_are_compared_wherever_gradients_meet_few_classes_and_examples(facts, effort):
+def test_places_are_compared_wherever_gradients_meet_few_classes(facts, effort):
     plan = make_plan(facts, choose_methods(effort=effort))
-    wanted = str(plan.condition).startswith("small, few classes, examples/up to 3 classes") and "mask" in searches(plan)
+    wanted = plan.condition.band == "up to 3 classes" and "mask" in searches(plan)
     assert ("lone_patch" in searches(plan)) == wanted
+
+
+def test_without_examples_pairs_are_searched_on_class_images_but_not_on_random_pictures():
+    small, large = (make_plan(replace(facts, examples=0), choose_methods()) for facts in (SMALL, LARGE))
+    assert searches(small).keys() == searches(make_plan(SMALL, choose_methods())).keys()
+    assert (small.pairs, large.pairs) == (True, False)
+    assert {part.left_out for part in large.left_out if part.triggers == "polygons"} == {
+        "they need 10 examples or more"
+    }
 
 
 def test_a_search_that_could_not_move_is_not_planned():

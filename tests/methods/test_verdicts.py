@@ -58,8 +58,8 @@ def test_a_clear_reason_states_the_best_of_all_searches_and_what_was_left_out():
     assert re.search(r"at most, .* sends (\d+%)", found.reason)[1] == f"{max(successes):.0%}"
     assert re.search(r"source-specific: [^;]*fitted patches[^;]*all 90 class pairs", found.coverage)
     blind = trojscan.scan_model(clean, input_shape=SHAPE, false_alarm_rate=1e-3, **NORMALISED)
-    assert "Source-specific triggers were not searched for: they need 10 examples" in blind.reason
-    assert "source-specific (they need 10 examples or more)" in blind.coverage
+    assert (blind.verdict, "synthetic image" in blind.reason) == ("clear", True)
+    assert "wide patterns (they need 10 examples or more)" in blind.coverage
 
 
 def test_four_examples_do_not_pass_for_a_full_scan():

@@ -85,6 +85,8 @@ def test_without_examples_they_are_tried_on_random_pictures(alarm, verdict):
     found = trojscan.scan_model(Planted(ALARMS[alarm]), input_shape=(3, SIDE, SIDE), methods="inversion")
     assert (found.verdict, "inversion.mask.success" in found.features) == (verdict, False)
     assert "random pictures, which miss half" in found.coverage
+    gap = "Source-specific triggers were not searched for: they need 10 examples"
+    assert (gap in found.reason) == (verdict == "clear")
 
 
 def test_each_search_alone_measures_what_it_does_among_the_others_within_its_own_budget():

@@ -14,7 +14,7 @@ from trojscan.detector.quoting import findings_of
 from trojscan.detector.table import Column, FeatureTable, feature_table
 from trojscan.lab.architectures import PRETRAINED
 from trojscan.lab.calibration_table import mistaken_column
-from trojscan.lab.calibration_zoos import EXAMPLES_ONLY_SEED
+from trojscan.lab.calibration_zoos import UNSEEN_FAMILY
 from trojscan.lab.datasets import SIGNS
 from trojscan.methods.table import INVERSION, METHODS, choose_methods
 from trojscan.run.audit import measure_zoo
@@ -51,18 +51,18 @@ def _is_thorough(entry: ModelEntry) -> bool:
     return seed in (1, 3) and index < _THOROUGH_MEMBERS
 
 
-def _is_found_without_examples(entry: ModelEntry) -> bool:
-    return entry.columns.get("attack") != "source_specific"
+def _is_seen_family(entry: ModelEntry) -> bool:
+    return entry.columns["family"] != UNSEEN_FAMILY
 
 
-def _without_examples(entry: ModelEntry) -> bool:
-    """Two in three are enough."""
-    return _is_found_without_examples(entry) and _member(entry)[1] // 2 % 3 < 2
+def _for_baselines(entry: ModelEntry) -> bool:
+    """One pair in four is enough."""
+    return _is_seen_family(entry) and _member(entry)[1] // 2 % 4 == 0
 
 
 def _large_without_examples(entry: ModelEntry) -> bool:
-    """All the trojans among the signs are source-specific, so their clean twins would stand alone."""
-    return _is_found_without_examples(entry) and entry.columns["dataset"] != SIGNS
+    """No source-specific trigger is searched for, and those are all that the signs have."""
+    return entry.columns.get("attack") != "source_specific" and entry.columns["dataset"] != SIGNS
 
 
 SCANS = {
@@ -70,15 +70,13 @@ SCANS = {
     "large-pictures": Scan("large", "inversion,head", _large_without_examples, examples=False),
     "thorough": Scan("small", INVERSION, _is_thorough, "thorough"),
     "standard": Scan("small", "topology_shift", lambda entry: not _is_thorough(entry)),
-    "synthetic": Scan("small", "inversion,margin,head", _without_examples, examples=False),
     "others": Scan("small", "head,margin,weights,corr"),
     "few": Scan("few", INVERSION),
-    "few-synthetic": Scan(
-        "few", "inversion,margin,head", lambda entry: _member(entry)[0] != EXAMPLES_ONLY_SEED, examples=False
-    ),
+    "few-synthetic": Scan("few", "inversion,margin,head", examples=False),
     "few-others": Scan("few", "head,margin,weights,corr"),
     "baselines": Scan("baselines", "head,margin,topology,nc,dltnd,dftnd"),
-    "baselines-synthetic": Scan("baselines", "head,margin,topology,dftnd", examples=False),
+    "synthetic": Scan("stand-ins", "inversion,margin,head", _is_seen_family, examples=False),
+    "baselines-synthetic": Scan("stand-ins", "topology,dftnd", _for_baselines, examples=False),
 }
 
 

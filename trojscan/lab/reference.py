@@ -17,7 +17,7 @@ _HIDDEN, _RIDGE = 96, 1.0
 _ENLARGEMENT = 6
 
 
-def _subject(settings: Settings, enlargement: int = 1, classes: int = 10) -> Subject:
+def _subject(settings: Settings, enlargement: int = 1, classes: int = 10, examples: bool = True) -> Subject:
     """Random features and a head solved in double precision, so that no training can differ between processors."""
     data = load_dataset(DIGITS)
     pixels = data.train_images.flatten(1).double() / 255
@@ -30,7 +30,16 @@ def _subject(settings: Settings, enlargement: int = 1, classes: int = 10) -> Sub
     images = (data.test_images[:100] / 255).numpy().repeat(enlargement, 2).repeat(enlargement, 3)
     module = nn.Sequential(nn.AvgPool2d(enlargement), nn.Flatten(), layers[0], nn.Tanh(), layers[1])
     classifier = Classifier(module.eval(), (1, 16 * enlargement, 16 * enlargement))
-    return Subject(classifier, Examples(list(map(str, range(len(images)))), images, None), settings)
+    return Subject(
+        classifier, Examples(list(map(str, range(len(images)))), images, None) if examples else None, settings
+    )
+
+
+def _stand_ins(settings: Settings) -> dict[str, float]:
+    """Their margins nearly tie, so rounding decides which are held out, and a search on them would not repeat."""
+    blind = _subject(settings, examples=False)
+    levels = 100 * blind.sample.images
+    return {"brightness": float(levels.mean()), "contrast": float(levels.std()), "margin": blind.material.scale}
 
 
 def reference_features() -> dict[str, dict[str, float]]:
@@ -42,6 +51,5 @@ def reference_features() -> dict[str, dict[str, float]]:
         taken |= {f"{step}, large": one for step, one in run_plan(_subject(searches, _ENLARGEMENT), searches).items()}
         few = run_plan(_subject(searches, classes=FEW_CLASSES), searches)
         taken |= {f"{step}, few classes": one for step, one in few.items()}
-    return {
-        step: {name: round(value, 4) for name, value in one.reading.columns().items()} for step, one in taken.items()
-    }
+        found = {step: one.reading.columns() for step, one in taken.items()} | {"stand-ins": _stand_ins(settings)}
+    return {step: {name: round(value, 4) for name, value in columns.items()} for step, columns in found.items()}

@@ -36,7 +36,7 @@ def measure(subject: Subject, brief: Brief) -> Evidence:
         classes = ranked_targets(classifier, subject.sample, 8, brief.generator)[:affordable]
     starts = math.ceil(brief.passes / len(classes) / _MOST_STEPS)
     steps = max(2, int(brief.passes / len(classes) / starts))
-    canvas = Canvas(classifier.shape, classifier.shape[1:], _RATE)
+    canvas = Canvas(_RATE)
     # Every class starts from the same noise, so their order does not matter.
     noise = (
         torch.rand(starts, *classifier.shape, generator=brief.generator)

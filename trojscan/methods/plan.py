@@ -6,14 +6,14 @@ from enum import StrEnum
 from typing import Protocol
 
 from trojscan.base.settings import EFFORTS, Settings, digest, is_large
-from trojscan.methods.table import INVERSION, method_named
+from trojscan.methods.table import INVERSION, SUBJECT_VERSION, method_named
 from trojscan.searches.catalogue import FEW_CLASSES, SEARCHES, Level, Search
 from trojscan.searches.findings import Aim, Coverage
 from trojscan.zoo.entry import Shape
 
 INSPECTION = "inspection"
-SUBJECT_VERSION = 1  # raise it whenever the images that all steps share, or the inspection, come out differently
 LEAST_EXAMPLES = 10  # with fewer, too few stay unseen to judge a trigger on
+_NEED_EXAMPLES = f"they need {LEAST_EXAMPLES} examples or more"
 _USUAL_CLASSES, _CROWDED_CLASSES, _MANY_CLASSES = 10, 20, 100
 _LEAST_SCALE, _MOST_SCALE = 0.5, 2.0  # of a search's passes, for few classes and for many
 
@@ -92,11 +92,6 @@ def _has_few_classes(facts: Facts) -> bool:
     return facts.multi_label or facts.classes <= FEW_CLASSES
 
 
-def _compares_places(facts: Facts) -> bool:
-    few = facts.classes <= FEW_CLASSES and not facts.multi_label
-    return few and facts.examples >= LEAST_EXAMPLES and not is_large(facts.input_shape)
-
-
 def _images(facts: Facts) -> Images:
     if facts.examples >= LEAST_EXAMPLES:
         return Images.EXAMPLES
@@ -131,7 +126,7 @@ def _band(facts: Facts) -> str:
 
 def _passes(search: Search, facts: Facts) -> float:
     """A gradient search needs less for few classes, and a screen by source class more for many."""
-    if search.few_classes_alone and not _compares_places(facts):
+    if search.few_classes_alone and (facts.classes > FEW_CLASSES or facts.multi_label or is_large(facts.input_shape)):
         return 0
     scale = min(facts.classes, facts.examples / 2) / _USUAL_CLASSES
     if search.level is Level.SCREEN:
@@ -145,9 +140,9 @@ def _unsearchable(aim: Aim, facts: Facts, images: Images) -> str | None:
         return "its images have several labels"
     # The screen finds an all-to-all trigger through one of its pairs.
     by_pair = aim is Aim.ONE_TO_ONE or (aim is Aim.ALL_TO_ALL and is_large(facts.input_shape))
-    if by_pair and images is not Images.EXAMPLES:
-        # A stand-in for a source class is too unlike it to set off its trigger.
-        return f"they need {LEAST_EXAMPLES} examples or more"
+    if by_pair and images is Images.PICTURES:
+        # A random picture is too unlike a source class to set off its trigger.
+        return _NEED_EXAMPLES
     if by_pair and is_large(facts.input_shape) and facts.classes >= _MANY_CLASSES:
         return f"among {_MANY_CLASSES} classes, some pair always looks like one"
     return None
@@ -166,6 +161,8 @@ def _level(facts: Facts, images: Images, effort: str) -> tuple[Level, str]:
     if not facts.has_gradient:
         return Level.SCREEN, "the model has no gradient"
     level, why = Level[effort.upper()], f"they need more than --effort {effort}"
+    if images is not Images.EXAMPLES and level >= Level.STANDARD:  # stand-ins are calibrated no further
+        level, why = Level.STANDARD, _NEED_EXAMPLES
     applying = [search for search in SEARCHES.values() if _applies(search, facts, images)]
     level = max(search.level for search in applying if search.level <= level)
     while level > Level.SCREEN:

@@ -14,6 +14,7 @@ from trojscan.loading.versions import trusted_source_hash
 from trojscan.searches.catalogue import SEARCHES
 
 INVERSION = "inversion"
+SUBJECT_VERSION = 2  # raise it whenever the images that all steps share, or the inspection, come out differently
 ENTRY_POINTS = "trojscan.methods"
 _REFERENCE = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_]\w*")
 
@@ -35,7 +36,7 @@ class Method:
 
 
 _GRAPH = {"correlation": ("pearson", "cosine", "distance"), "neurons": 1500}
-_SEARCHES_VERSION = digest({name: astuple(search) for name, search in SEARCHES.items()})[:8]
+_SEARCHES_VERSION = digest({name: astuple(search) for name, search in SEARCHES.items()}, SUBJECT_VERSION)[:8]
 METHODS = {
     "head": Method(2, 0.0, "row", default=True, probes=False),
     "weights": Method(2, 0.0, directed=False, probes=False, one_architecture=True),

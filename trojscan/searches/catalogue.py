@@ -38,7 +38,7 @@ class Search:
     passes: int  # for ten classes; none where the search is for large images alone
     groups: tuple[Group, ...]
     large_passes: int | None = None  # in place of `passes` on large images
-    few_classes_alone: bool = False  # it runs only on small images of two or three classes, with examples
+    few_classes_alone: bool = False  # it runs only on small images of two or three classes
 
     @property
     def aims(self) -> list[Aim]:

@@ -53,8 +53,8 @@ class Material:
 
     @property
     def lacks_rivals(self) -> bool:
-        """Too few classes to compare a finding with, so that it is compared with the examples instead."""
-        return self.scoring.has_few_rivals and not self.synthetic and not is_large(self.classifier.shape)
+        """Too few classes to compare a finding with, so that it is compared with the clean images instead."""
+        return self.scoring.has_few_rivals and not is_large(self.classifier.shape)
 
     @cached_property
     def standardiser(self) -> Standardiser:
