@@ -62,11 +62,13 @@ def test_a_threshold_keeps_its_false_alarm_rate(rate):
     assert np.mean(exceeded) == pytest.approx(rate, rel=0.25)
 
 
-def test_a_quick_scan_flags_nothing_that_a_standard_one_would_clear():
-    fusions = builtin_detector(choose_methods("inversion")).fusions
+@pytest.mark.parametrize("methods", ["inversion", "inversion,margin"])
+def test_a_quick_scan_flags_nothing_that_a_standard_one_would_clear(methods):
+    fusions = builtin_detector(choose_methods(methods)).fusions
 
     def least_flagged_odds(fusion):
-        return (threshold_for(fusion.clean_scores, 0.05) - fusion.bias) / fusion.weights["inversion"]
+        needed = threshold_for(fusion.clean_scores, 0.05) - fusion.bias
+        return {name: needed / weight for name, weight in fusion.weights.items()}
 
     quick = [condition for condition in fusions if condition.endswith("/quick")]
     assert quick

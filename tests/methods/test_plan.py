@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import takewhile
 
 import pytest
 from hypothesis import given
@@ -6,7 +7,7 @@ from hypothesis import strategies as st
 
 from trojscan.base.settings import EFFORTS, is_large
 from trojscan.detector.builtin import builtin_detector
-from trojscan.methods.plan import Facts, make_plan
+from trojscan.methods.plan import Facts, Images, make_plan
 from trojscan.methods.table import choose_methods
 from trojscan.searches import catalogue
 from trojscan.searches.catalogue import SEARCHES, Level
@@ -75,6 +76,15 @@ def test_without_examples_pairs_are_searched_on_class_images_but_not_on_random_p
     assert {part.left_out for part in large.left_out if part.triggers == "polygons"} == {
         "they need 10 examples or more"
     }
+
+
+@given(FACTS, st.sampled_from(list(EFFORTS)))
+def test_a_method_that_counts_beside_the_searches_runs_first_and_as_it_was_calibrated(facts, effort):
+    plan = make_plan(facts, choose_methods(effort=effort))
+    joined = DETECTOR.fusions[str(plan.condition)].experts.keys() - {"inversion"}
+    assert joined == ({"margin"} if plan.images is Images.CLASS_IMAGES else set())
+    first = takewhile(lambda step: step.method != "inversion", plan.steps)
+    assert [step.passes for step in first if step.method in joined] == [800] * len(joined)
 
 
 def test_a_search_that_could_not_move_is_not_planned():

@@ -1,7 +1,11 @@
 import pytest
 
+from trojscan.detector.builtin import builtin_detector
 from trojscan.detector.calibration import shipped
+from trojscan.detector.stopping import stopping_rule
 from trojscan.jobs.stored_runs import rejudge, report
+from trojscan.methods.plan import Facts, make_plan
+from trojscan.methods.table import choose_methods
 from trojscan.run.scanner import Scanner
 
 OPTIONS = {"methods": "inversion", "effort": "standard"}
@@ -40,6 +44,15 @@ def test_no_scan_stops_on_a_clean_model_or_before_a_witness_has_spoken(trojan, e
     for model, witness in ((entries[0].uri, None), (trojan, entries[0].uri)):
         scan(model, **OPTIONS, witness=witness)
         assert stopped(tmp_path / "run") == [False]
+
+
+def test_no_scan_stops_before_every_method_that_counts_has_spoken():
+    settings = choose_methods()
+    rule, condition = stopping_rule(settings, 0.05), make_plan(Facts((1, 28, 28), 10, 0, 1e6), settings).condition
+    experts = builtin_detector(settings).fusions[str(condition)].experts
+    searched = dict.fromkeys(experts["inversion"]["mask"].features, 100.0)
+    assert not rule.is_met(condition, searched)
+    assert rule.is_met(condition, searched | dict.fromkeys(experts["margin"]["noise"].features, 0.0))
 
 
 def test_what_stopping_relies_on_holds_in_the_calibration():

@@ -47,13 +47,23 @@ def _scores(population: Population, names: list[str], level: str, band: str = ""
     return scores[chosen], labels[chosen]
 
 
+def _weights(population: Population, names: list[str], level: str) -> tuple[np.ndarray, float]:
+    """A level that takes another's threshold mixes the methods as that one does, or it could flag what that clears."""
+    scores, labels = _scores(population, names, level)
+    if len(names) == 1 or level not in population.threshold_levels:
+        return _join(scores, labels)
+    mix, _ = _join(*_scores(population, names, population.threshold_levels[level]))
+    scale, bias = _join(scores @ mix[:, None], labels)
+    return scale * mix, bias
+
+
 def _fusion(calibration: Calibration, condition: Condition, chosen: list[str]) -> Fusion | None:
     population, level = calibration.populations[condition.population], condition.level
     known = {name: of for name in chosen if (of := population.methods.get(name)) and level in of.scores}
     if not known:
         return None
     names = [name for name, method in known.items() if method.rank == min(of.rank for of in known.values())]
-    weights, bias = _join(*_scores(calibration.populations[population.joined_as or condition.population], names, level))
+    weights, bias = _weights(calibration.populations[population.joined_as or condition.population], names, level)
 
     def judged(level: str, label: int) -> list[float]:
         scores, labels = _scores(population, names, level, condition.band)

@@ -47,8 +47,11 @@ class PastDoubt:
         return bar.key if (bar := self._bar(condition)) else ""
 
     def is_met(self, condition: Condition, features: Mapping[str, float]) -> bool:
-        bar = self._bar(condition)
-        return bool(bar and bar.fusion.score(pd.DataFrame([features]))[0] > bar.threshold)
+        bar, heard = self._bar(condition), {name.partition(".")[0] for name in features}
+        # Unlike another search, another method can lower the score.
+        if not bar or bar.fusion.experts.keys() - heard:
+            return False
+        return bool(bar.fusion.score(pd.DataFrame([features]))[0] > bar.threshold)
 
 
 def stopping_rule(settings: Settings, false_alarm_rate: float) -> PastDoubt | None:

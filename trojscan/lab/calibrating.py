@@ -11,7 +11,7 @@ from trojscan.detector.calibration import CalibratedMethod, Calibration, Populat
 from trojscan.detector.experts import Linear, expert_scores, soft_maximum
 from trojscan.lab.calibration_table import CalibrationTable, mistaken_column
 from trojscan.lab.expert_fitting import Source, fit_experts
-from trojscan.methods.plan import LARGE_POPULATIONS, Condition, Witnessed
+from trojscan.methods.plan import CLASS_IMAGE_POPULATIONS, LARGE_POPULATIONS, Condition, Witnessed
 from trojscan.methods.table import INVERSION, METHODS
 from trojscan.searches.catalogue import GROUPS, SEARCHES, Level
 
@@ -100,11 +100,12 @@ def _scores_by_level(fitted: Fitted, rows: pd.DataFrame, method: str) -> dict[st
 
 
 def _population(fits: dict[str, Fitted], rows: pd.DataFrame) -> Population:
-    methods = {}
+    methods, on_class_images = {}, rows.unaided.isin(CLASS_IMAGE_POPULATIONS).all()
     for name, fitted in fits.items():
         # What undirected features learn is the make-up of the calibration zoo, and on other zoos they score at chance.
-        # Beside the searches, whose features include the last layer's, the other methods add nothing.
-        rank = 0 if name == INVERSION else 1 if METHODS[name].directed else 2
+        # Beside the searches on examples, whose features include the last layer's, the other methods add nothing.
+        leads = name == INVERSION or (on_class_images and METHODS[name].joins_class_images)
+        rank = 0 if leads else 1 if METHODS[name].directed else 2
         methods[name] = CalibratedMethod(fitted[0], _scores_by_level(fitted, rows, name), rank, METHODS[name].probes)
     borrowed = _THRESHOLD_LEVELS if (rows.level == "standard").any() else {}
     return Population(rows.label.astype(int).tolist(), methods, bands=rows.band.tolist(), threshold_levels=borrowed)

@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import Protocol
 
 from trojscan.base.settings import EFFORTS, Settings, digest, is_large
-from trojscan.methods.table import INVERSION, SUBJECT_VERSION, method_named
+from trojscan.methods.table import INVERSION, SUBJECT_VERSION, Method, method_named
 from trojscan.searches.catalogue import FEW_CLASSES, SEARCHES, Level, Search
 from trojscan.searches.findings import Aim, Coverage
 from trojscan.zoo.entry import Shape
@@ -103,13 +103,18 @@ def _large_population(images: Images) -> str:
     return f"large, {images}"
 
 
+def _small_population(few_classes: bool, images: Images) -> str:
+    return f"small, {'few classes' if few_classes else 'classes'}, {images}"
+
+
 LARGE_POPULATIONS = frozenset(map(_large_population, Images))
+CLASS_IMAGE_POPULATIONS = frozenset(_small_population(few, Images.CLASS_IMAGES) for few in (False, True))
 
 
 def _population(facts: Facts, images: Images) -> str:
     if is_large(facts.input_shape):
         return _large_population(images)
-    return f"small, {'few classes' if _has_few_classes(facts) else 'classes'}, {images}"
+    return _small_population(_has_few_classes(facts), images)
 
 
 def _band(facts: Facts) -> str:
@@ -223,18 +228,26 @@ def _witnesses(facts: Facts) -> tuple[Witnessed, ...]:
     return () if _has_few_classes(facts) else tuple(Witnessed)
 
 
+def _method_passes(method: Method, facts: Facts, settings: Settings) -> float:
+    effort, share = EFFORTS[settings.effort], method.share
+    if INVERSION in settings.methods:
+        if method.joins_class_images and _images(facts) is Images.CLASS_IMAGES:
+            return share * EFFORTS["standard"].passes  # as in calibration, at any effort and cost
+        if method.beside_inversion:
+            share = method.beside_inversion[is_large(facts.input_shape)]
+    return share * min(effort.passes, effort.flops / facts.flops_per_pass)
+
+
 def make_plan(facts: Facts, settings: Settings) -> Plan:
-    images, effort, large = _images(facts), EFFORTS[settings.effort], is_large(facts.input_shape)
+    images = _images(facts)
     searches = INVERSION in settings.methods
     level, searching, left_out = _searches(facts, images, settings)
     steps = [Step(INSPECTION, INSPECTION, 0, digest(INSPECTION, SUBJECT_VERSION))]
     for name, options in settings.methods.items():
         method = method_named(name)
-        share = method.beside_inversion[large] if searches and method.beside_inversion else method.share
         if name == INVERSION:
             steps += searching
-        elif share or not method.share:
-            passes = share * min(effort.passes, effort.flops / facts.flops_per_pass)
+        elif (passes := _method_passes(method, facts, settings)) or not method.share:
             needed = [step.key for step in steps if step.method in method.needs]
             key = digest(name, settings.versions[name], options, SUBJECT_VERSION, images, settings.seed, passes, needed)
             steps.append(Step(name, name, passes, key))
@@ -246,5 +259,5 @@ def make_plan(facts: Facts, settings: Settings) -> Plan:
         tuple(steps),
         tuple(left_out) if searches else (),
         _witnesses(facts) if heard else (),
-        fitted_head=large,
+        fitted_head=is_large(facts.input_shape),
     )

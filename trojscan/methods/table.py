@@ -31,6 +31,7 @@ class Method:
     probes: bool = True  # it looks for a trigger, so that finding none can clear a model
     one_architecture: bool = False  # its features compare only between models of the same layers
     beside_inversion: tuple[float, float] | None = None  # in place of `share`: on small images, and on large ones
+    joins_class_images: bool = False  # its score then counts beside that of the searches, which have less to go on
     needs: tuple[str, ...] = ()
     options: Mapping[str, Any] = field(default_factory=dict)  # defaults; a tuple lists choices, the default first
 
@@ -49,7 +50,7 @@ METHODS = {
         options={"sampling": ("stimuli", "pixels", "grid", "patches"), **_GRAPH, "responses": False},
     ),
     # On large images the ascent from noise reaches every class alike, and would only cost time.
-    "margin": Method(2, 0.05, "noise", default=True, beside_inversion=(0.05, 0.0)),
+    "margin": Method(2, 0.05, "noise", default=True, beside_inversion=(0.05, 0.0), joins_class_images=True),
     INVERSION: Method(_SEARCHES_VERSION, 0.0, default=True),  # each of its searches has a budget of its own
     "topology_shift": Method(2, 0.02, directed=False, probes=False, needs=(INVERSION,)),
     "corr": Method(2, 0.02, directed=False, probes=False, options={"sampling": ("pixels", "grid"), **_GRAPH}),
