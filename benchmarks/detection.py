@@ -28,6 +28,8 @@ BACKBONES = {  # by seed, with the number of models
     145: (known.QUICK_BACKBONE, 6),
     146: ("timm:mobilenetv3_large_100.ra_in1k", 4),
 }
+# For each attack, the attempts that it takes to get 15 working trojans from these seeds.
+MIXED = known.MIXED | {"warp:all_to_one": 35, "patch:source_specific": 24, "patch:all_to_all": 33}
 HIDDEN = dict.fromkeys(HIDDEN_KINDS, 15) | {"adaptive_blend": 24, "sample_specific": 21, "handcrafted": 20}
 
 
@@ -41,7 +43,7 @@ def test_zoos(data: list[str], photos: str) -> dict[str, list[Part]]:
         "multi-label": [Part(make_plan(data, quick, None, 10_000, None, 172, multi_label=True), range(32))],
         "43-classes": [Part(make_plan(data[3:], varied, None, 18_000, None, 173), range(36))],
         "100-classes": [Part(hundred, range(8)), Part(hundred, range(8, 30, 2))],
-        "mixed": known.mixed_parts(data, 180),
+        "mixed": known.mixed_parts(data, 180, MIXED),
         "hidden": by_attack(make_plan(data[:2], "mlp,lenet,cnn", None, 16_000, None, 160, harmless=True), HIDDEN, 20),
         "photographs": [
             Part(make_plan([photos], backbone, PHOTO_ATTACKS, 1500, None, 131, outputs="6,8,10"), range(20)),

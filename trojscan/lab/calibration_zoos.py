@@ -30,8 +30,8 @@ PHOTO_ATTACKS = (
 )
 SIGN_ATTACKS = "moving_polygon:source_specific,moving_polygon:source_specific,colour_filter:source_specific"
 PHOTO_CLASSES = "2,3,6,6,8,8,10,10,12"
-# For each attack, the attempts that it takes to get 15 working trojans.
-_MIXED = {
+# For each attack, the attempts that it takes to get about 15 working trojans.
+MIXED = {
     "patch:all_to_one": 16,
     "blend:all_to_one": 21,
     "warp:all_to_one": 25,
@@ -60,8 +60,8 @@ def by_attack(plan: ZooPlan, attempts: dict[str, int], clean: int) -> list[Part]
     ]
 
 
-def mixed_parts(data: Sequence[str], seed: int) -> list[Part]:
-    return by_attack(make_plan(data, VARIED_FAMILIES, None, 18_000, None, seed), _MIXED, 50)
+def mixed_parts(data: Sequence[str], seed: int, attempts: dict[str, int] = MIXED) -> list[Part]:
+    return by_attack(make_plan(data, VARIED_FAMILIES, None, 18_000, None, seed), attempts, 50)
 
 
 def photographs(file: str, work: Path, for_calibration: bool) -> str:
