@@ -1,16 +1,19 @@
 PYTHON ?= python$(shell cat .python-version)
-JOBS ?= 2
+JOBS ?= 3
 BIN := .venv/bin
+
+# Modules are compiled when first imported, since most of those installed never are.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test lint gpu
 
 install: .venv/.installed
 
-# pip would compile on one core. Some packages hold files that are not meant to compile.
+# Ray gives its agents too little time to be compiled as they start.
 .venv/.installed: pyproject.toml constraints.txt .python-version
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e ".[all,dev]"
-	-$(BIN)/python -m compileall -qq -j0 .venv/lib trojscan
+	$(BIN)/python -m compileall -qq -j0 .venv/lib/*/site-packages/ray
 	touch $@
 
 # The scan exits with 1 because it finds the trojans.
@@ -19,6 +22,7 @@ demo: install
 		--attacks patch:all_to_one,moving_patch,blend:all_to_one,patch:all_to_all
 	$(BIN)/trojscan scan demo/zoo/manifest.csv --out demo/run || test $$? -eq 1
 
+# The third process works while a drill waits for its cluster.
 # Files stay whole and in order, so the long cluster drills start first. Ray's workers would otherwise yield to pytest's.
 test: install
 	RAY_worker_niceness=0 $(BIN)/pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder
