@@ -72,9 +72,10 @@ class _Sketch:
 
     def step(self, state: State, feedback: Feedback) -> State:
         cells, (down, across) = state["cells"], self._shift(state)
+        rows, columns = cells.shape[2:]
         gradient = feedback.gradient[:, 0].roll((-down, -across), (2, 3))
         gradient = unclipped(gradient, self.render(state, feedback.images[:, 0]))
-        push = MOMENTUM * state["push"] + unit(functional.adaptive_avg_pool2d(gradient, cells.shape[2:]))
+        push = MOMENTUM * state["push"] + unit(functional.adaptive_avg_pool2d(gradient, (rows, columns)))
         move = unit(push) * math.sqrt(cells[0].numel()) * _RATE * (1 - _SLOWING * feedback.progress)
         gain = (gradient * _enlarged(move, gradient)).sum((1, 2, 3)).clamp_min(1e-6)
         needed = ((1 - feedback.margins[:, 0]) / gain).clamp(0, 1)
