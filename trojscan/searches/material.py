@@ -61,10 +61,13 @@ class Material:
         return Standardiser.fit(self.features)
 
     @cached_property
+    def standardised(self) -> Tensor:
+        return self.standardiser(self.features)
+
+    @cached_property
     def spacing(self) -> Tensor:
         """The mean distance from a clean image's standardised features to the nearest other one's."""
-        clean = self.standardiser(self.features)
-        return torch.cdist(clean, clean).fill_diagonal_(torch.inf).amin(1).mean()
+        return torch.cdist(self.standardised, self.standardised).fill_diagonal_(torch.inf).amin(1).mean()
 
     @cached_property
     def inner(self) -> Tensor:

@@ -93,7 +93,7 @@ def without_rivals(material: Material, low_margin: Tensor, features: Tensor, vic
     """
     if not material.lacks_rivals:
         return {}
-    nearest = torch.cdist(material.standardiser(features), material.standardiser(material.features)[None]).amin(2)
+    nearest = torch.cdist(material.standardiser(features), material.standardised[None]).amin(2)
     return {
         "margin": low_margin.clamp(max=_ENOUGH_MARGIN),
         "remoteness": log_ratio(masked_mean(nearest, victims), material.spacing),
